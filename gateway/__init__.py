@@ -1,0 +1,1 @@
+"""An ASGI gateway between coding agents and a self-hosted DeepSeek V4."""

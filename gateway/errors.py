@@ -1,0 +1,80 @@
+"""Why a request is refused or fails. Each API writes these in its own shape."""
+
+
+class RequestError(Exception):
+    """The message is short, names the field and the limit, and never repeats much of the input."""
+
+    status = 500
+    code = "server_error"  # also the `cause` label of the refusals metric
+    retry_after_s: int | None = None
+
+
+class InvalidRequest(RequestError):
+    status = 400
+    code = "invalid_request"
+
+
+class PromptTooLong(InvalidRequest):
+    code = "context_length_exceeded"
+
+    def __init__(self, tokens: int, maximum: int) -> None:
+        # Agents compact their history when they read exactly this wording.
+        super().__init__(f"prompt is too long: {tokens} tokens > {maximum} maximum")
+        self.tokens = tokens
+        self.maximum = maximum
+
+
+class Unauthorized(RequestError):
+    status = 401
+    code = "invalid_api_key"
+
+
+class Forbidden(RequestError):
+    status = 403
+    code = "forbidden"
+
+
+class NotFound(RequestError):
+    status = 404
+    code = "not_found"
+
+
+class MethodNotAllowed(RequestError):
+    status = 405
+    code = "method_not_allowed"
+
+
+class BodyTimeout(RequestError):
+    status = 408
+    code = "body_timeout"
+
+
+class BodyTooLarge(RequestError):
+    status = 413
+    code = "request_too_large"
+
+
+class TooManyRequests(RequestError):
+    status = 429
+    code = "rate_limit_exceeded"
+    retry_after_s = 1
+
+
+class Overloaded(RequestError):
+    status = 503
+    code = "overloaded"
+    retry_after_s = 1
+
+
+class Unavailable(RequestError):
+    """No scheduler is ready, or the one that held the request failed. Trying again may work."""
+
+    status = 503
+    code = "unavailable"
+    retry_after_s = 2
+
+
+def excerpt(value: object, limit: int = 40) -> str:
+    """Quote a client's value in a message, however long it is."""
+    text = repr(value[: limit + 1] if isinstance(value, str) else value)
+    return text if len(text) <= limit else f"{text[:limit]}..."

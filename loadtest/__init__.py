@@ -1,0 +1,1 @@
+"""Benchmarks and load tests. Run each as `python -m loadtest.NAME`."""

@@ -1,0 +1,1 @@
+"""The link between gateways and schedulers, and the engines that a scheduler runs."""

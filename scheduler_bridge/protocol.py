@@ -1,0 +1,212 @@
+"""The messages between a gateway and a scheduler.
+
+A message is one msgpack frame; `Submit` is followed by a frame of little-endian uint32 ids.
+
+    gateway                                scheduler
+    Hello              ─────────────────▶
+                       ◀─────────────────  Welcome | Rejected
+    Submit, ids        ─────────────────▶
+                       ◀─────────────────  Accepted | Refused    without waiting for the engine
+                       ◀─────────────────  Outputs ...           one per step, until a `finish`
+    Abort              ─────────────────▶                        never answered
+    Call               ─────────────────▶
+                       ◀─────────────────  Result
+    Ping               ────────────────▶◀  Load                  every HEARTBEAT_S
+
+Unknown keys and messages are ignored and new features are capabilities, so that two ends one
+release apart work together. `VERSIONS` changes only when that is not enough.
+"""
+
+from typing import Any, Literal, TypeAlias
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+VERSIONS = (1,)
+HEARTBEAT_S = 1.0
+SILENCE_LIMIT_S = 6.0
+
+ID_DTYPE = np.dtype("<u4")
+Ids: TypeAlias = NDArray[np.uint32]
+
+# `constraints`      enforces `Submit.constraint`
+# `thinking_budget`  enforces `Reasoning.budget`
+# `exact_resume`     carries constraints, budgets and penalties across `Submit.resumed` ids
+Capability = Literal["constraints", "thinking_budget", "exact_resume"]
+Finish = Literal["stop", "length", "abort", "error"]
+
+
+class Data(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A part of a message."""
+
+
+class Sampling(Data, frozen=True):
+    """Normalized: engines read these values as they are."""
+
+    max_tokens: int
+    min_tokens: int = 0
+    temperature: float = 1.0  # 0 is greedy
+    top_p: float = 1.0
+    top_k: int | None = None
+    min_p: float = 0.0
+    frequency_penalty: float = 0.0  # these two count generated ids only
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0  # counts the prompt too
+    seed: int | None = None  # 0 to 2**63 - 1
+    logit_bias: dict[int, float] = {}
+    stop_ids: tuple[int, ...] = ()  # beside the model's end-of-sequence ids
+    ignore_eos: bool = False
+    top_logprobs: int | None = None  # None: no logprobs. 0: only the chosen token's
+    logprob_ids: tuple[int, ...] = ()  # also report these at each position; needs `top_logprobs`
+
+
+class Constraint(Data, frozen=True):
+    """What the reply must match once its reasoning has ended."""
+
+    kind: Literal["json_schema", "structural_tag"]
+    spec: str  # a JSON Schema or an xgrammar structural tag, as JSON text
+
+
+class Reasoning(Data, frozen=True):
+    """Present when the reply starts inside its reasoning."""
+
+    end_id: int
+    budget: int | None = None  # after this many ids, the engine writes `end_id` itself
+
+
+class EngineInfo(Data, frozen=True):
+    engine: str
+    context_length: int  # prompt and output together
+    max_prompt_tokens: int
+    vocab_size: int
+    ranks: int = 1  # data-parallel replicas, each with a prefix cache of its own
+    graph_max_context: int | None = None  # longer contexts prefill eagerly; None without graphs
+    capabilities: frozenset[str] = frozenset()
+    details: dict[str, Any] = {}  # shown as they are in /server_info
+
+
+class EngineStats(Data, frozen=True):
+    """Counts are totals since the engine started."""
+
+    cache_used_tokens: int = 0
+    cache_capacity_tokens: int = 0
+    preemptions: int = 0
+    graph_prefill_steps: int = 0
+    eager_prefill_steps: int = 0
+
+
+class Logprobs(Data, frozen=True):
+    """For one generated id, from the model's raw logits. Values are finite."""
+
+    chosen: float
+    top: list[tuple[int, float]] = []  # most likely first
+    requested: list[tuple[int, float]] = []  # in the order of `Sampling.logprob_ids`
+
+
+class Output(Data, frozen=True):
+    """What one step added to one request."""
+
+    id: str
+    ids: list[int] = []  # new ids only; the id that stopped the reply is included
+    finish: Finish | None = None
+    cached_tokens: int | None = None  # in the first output
+    logprobs: list[Logprobs] = []  # one for each of `ids`, if asked for
+    error: str = ""  # with the finish "error"
+
+
+class Message(Data, frozen=True, tag=str.lower):
+    """One frame. Its key `type` is the class's name in lower case."""
+
+
+class Hello(Message, frozen=True):
+    versions: tuple[int, ...]
+    vocabulary: str  # `ModelFiles.vocabulary_hash`
+
+
+class Submit(Message, frozen=True, kw_only=True):
+    id: str  # 32 hex digits, made by the gateway and never used twice
+    sampling: Sampling
+    constraint: Constraint | None = None
+    reasoning: Reasoning | None = None
+    owner: str = ""  # the API key's name: owners share the queue fairly
+    label: str | None = None  # the client's `rid`
+    group: str = ""  # submits of one HTTP request may share a label
+    priority: int = 0  # -100 to 100, higher first
+    cache_salt: str | None = None  # prefixes are shared only under the same salt
+    rank: int | None = None
+    # How many of the last ids another scheduler generated. `max_tokens`, `min_tokens` and
+    # `reasoning` already describe what is left.
+    resumed: int = 0
+
+
+class Abort(Message, frozen=True):
+    id: str
+
+
+class Call(Message, frozen=True):
+    id: str
+    method: str  # "flush_cache", or "abort" with `owner` and, unless all are meant, `label`
+    arguments: dict[str, Any] = {}
+
+
+class Ping(Message, frozen=True):
+    pass
+
+
+class Welcome(Message, frozen=True):
+    instance: str  # changes when the scheduler restarts
+    version: int
+    vocabulary: str
+    info: EngineInfo
+    max_running_requests: int
+    max_queued_requests: int
+    max_queued_tokens: int
+
+
+class Rejected(Message, frozen=True):
+    """The handshake failed, or this scheduler has not heard the gateway's `Hello`."""
+
+    reason: Literal["incompatible", "stranger"]
+    message: str
+
+
+class Accepted(Message, frozen=True):
+    id: str
+
+
+class Refused(Message, frozen=True):
+    id: str
+    reason: Literal["full", "draining", "invalid"]
+    message: str
+
+
+class Outputs(Message, frozen=True):
+    outputs: list[Output]
+
+
+class Load(Message, frozen=True):
+    """The scheduler's heartbeat. It counts the requests of every gateway."""
+
+    running_requests: int = 0
+    queued_requests: int = 0
+    queued_tokens: int = 0
+    stats: EngineStats = EngineStats()
+
+
+class Draining(Message, frozen=True):
+    """The scheduler finishes what it has accepted, and then exits."""
+
+
+class Result(Message, frozen=True):
+    id: str
+    value: Any = None
+    error: str | None = None
+
+
+ToScheduler: TypeAlias = Hello | Submit | Abort | Call | Ping
+ToGateway: TypeAlias = Welcome | Rejected | Accepted | Refused | Outputs | Load | Draining | Result
+
+encode = msgspec.msgpack.Encoder().encode
+decode_at_scheduler = msgspec.msgpack.Decoder(ToScheduler).decode
+decode_at_gateway = msgspec.msgpack.Decoder(ToGateway).decode

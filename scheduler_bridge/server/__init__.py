@@ -1,0 +1,1 @@
+"""The scheduler's end of the bridge: a bounded queue in front of one engine."""
