@@ -1,0 +1,38 @@
+"""The literals that DeepSeek's models were trained on. The bars are U+FF5C and the low lines U+2581."""
+
+from importlib.resources import files
+
+import msgspec
+
+BOS = "<｜begin▁of▁sentence｜>"
+EOS = "<｜end▁of▁sentence｜>"
+SYSTEM = "<｜System｜>"
+USER = "<｜User｜>"
+ASSISTANT = "<｜Assistant｜>"
+THINK_OPEN = "<think>"
+THINK_CLOSE = "</think>"
+DSML = "｜DSML｜"
+
+GAP = "\n\n"
+JSON_SCHEMA_BEFORE = "## Response Format:\n\nYou MUST strictly adhere to the following schema to reply:\n"
+
+
+class Dialect(msgspec.Struct, frozen=True):
+    # A tag is "<" or "</", the DSML token, and one of these three names.
+    block: str
+    invoke: str
+    parameter: str
+    namespace_separator: str
+    empty_arguments: str  # what a call without arguments has in their place
+    tools_before: str
+    tools_after: str
+    json_object: str
+    effort: dict[str, str] = {}
+
+    def qualify(self, name: str, namespace: str | None) -> str:
+        return f"{namespace}{self.namespace_separator}{name}" if namespace else name
+
+
+DIALECTS = msgspec.json.decode(
+    files("gateway.prompt").joinpath("dialects.json").read_bytes(), type=dict[str, Dialect]
+)

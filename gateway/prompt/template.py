@@ -1,0 +1,57 @@
+"""Choosing a model's template, from its files and never from its name."""
+
+from typing import Literal, TypeAlias
+
+from gateway.prompt.interface import Checkpoint, Prompt, Template
+from gateway.prompt.jinja import JinjaTemplate, read_sources
+from gateway.prompt.v4 import V4Template, V41Template
+from gateway.prompt.v32 import V32Template
+from scheduler_bridge.errors import StartupError
+from scheduler_bridge.model_files import ModelFiles
+
+__all__ = ["Checkpoint", "DialectName", "Prompt", "Template", "load_template"]
+
+DialectName: TypeAlias = Literal["auto", "v32", "v4", "v41", "jinja"]
+
+
+def load_template(files: ModelFiles, dialect: DialectName = "auto") -> Template:
+    sources = read_sources(files)
+    if dialect == "auto":
+        dialect = _detect(files, has_jinja=bool(sources))
+    if dialect == "jinja":
+        if "default" not in sources:
+            raise StartupError(
+                f"{files.folder} has no chat template; name a chat model, add a chat_template.jinja, "
+                "or set --dialect for a DeepSeek model"
+            )
+        return JinjaTemplate(sources, files.tokenizer_config)
+
+    template: V32Template | V4Template
+    if dialect == "v4":
+        template = V4Template(preview=_is_preview(files))
+    else:
+        template = V32Template() if dialect == "v32" else V41Template()
+    for token in template.control_tokens:
+        if token not in files.added_tokens:
+            raise StartupError(
+                f"the dialect {dialect} needs the token {token}, which this tokenizer lacks; check --dialect"
+            )
+    return template
+
+
+def _detect(files: ModelFiles, *, has_jinja: bool) -> DialectName:
+    architecture = next(iter(files.config.get("architectures") or ()), "")
+    # V4.1 comes first, because it may name V4's architecture.
+    if files.config.get("model_type") == "deepseek_v41" or architecture.startswith("DeepseekV41"):
+        return "v41"
+    if architecture.startswith("DeepseekV4"):
+        return "v4"
+    # The earlier V3 models ship a Jinja template.
+    return "v32" if architecture.startswith("DeepseekV3") and not has_jinja else "jinja"
+
+
+def _is_preview(files: ModelFiles) -> bool:
+    """V4's preview checkpoints differ from the release only in the encoder they ship, which is never run."""
+    path = files.folder / "encoding" / "encoding_dsv4.py"
+    source = path.read_bytes() if path.is_file() else b""
+    return b"REASONING_EFFORT_MAX" in source and b"REASONING_EFFORT_PROMPTS" not in source
