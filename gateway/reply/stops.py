@@ -1,0 +1,36 @@
+"""Stop strings in text that arrives in chunks."""
+
+import re
+from collections.abc import Sequence
+
+
+class StopMatcher:
+    """The stop string that is complete first wins; of two that end together, the longer."""
+
+    def __init__(self, stops: Sequence[str], *, keep: bool = False) -> None:
+        self.matched: str | None = None
+        self._stops = sorted(filter(None, stops), key=len, reverse=True)
+        self._keep = keep
+        self._starts = re.compile("|".join(sorted({re.escape(stop[0]) for stop in self._stops})) or "(?!)")
+        self._held = ""
+
+    def feed(self, text: str) -> str:
+        """The text that is certain to precede the stop. Only a real start of a stop string is held."""
+        if not self._held and not self._starts.search(text):
+            return text
+        text, self._held = self._held + text, ""
+        found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if found:
+            end, start = min(found)
+            self.matched = text[start:end]
+            return text[: end if self._keep else start]
+        for candidate in self._starts.finditer(text, max(0, len(text) - len(self._stops[0]))):
+            tail = text[candidate.start() :]
+            if any(stop.startswith(tail) for stop in self._stops):
+                self._held = tail
+                return text[: candidate.start()]
+        return text
+
+    def finish(self) -> str:
+        held, self._held = self._held, ""
+        return held

@@ -1,0 +1,194 @@
+import json
+import random
+from pathlib import Path
+
+import pytest
+
+from gateway.reply import arguments
+from gateway.reply import parser as parser_module
+from gateway.reply.events import CallArguments, CallStart, Text, Thought
+from gateway.reply.tags import MAX_TAG_CHARS
+from tests.reply.outcome import block, call, new_parser, parameter, parse, parse_every_way
+
+VECTORS = Path(__file__).parent.parent / "vectors" / "replies.jsonl"
+CASES = [json.loads(line) for line in VECTORS.read_text(encoding="utf-8").splitlines()]
+OPEN_CALL = '\n\n<｜DSML｜tool_calls>\n<｜DSML｜invoke name="write">\n'
+OPEN_STRING = OPEN_CALL + '<｜DSML｜parameter name="a" string="true">'
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
+def test_vector_parses_as_expected_under_every_split(case):
+    tools = frozenset(tool["function"]["name"] for tool in case["tools"])
+    outcome = parse_every_way(case["text"], in_reasoning=case["thinking"], tools=tools)
+    calls = [{"name": name, "arguments": values} for name, values in outcome.calls]
+    assert {"reasoning": outcome.reasoning, "content": outcome.content, "calls": calls} == case["expect"]
+    assert outcome.unfinished is None
+
+
+def test_string_argument_streams_as_it_comes():
+    parser = new_parser()
+    assert parser.feed(OPEN_STRING) == [CallStart("write"), CallArguments('{"a": "')]
+    assert parser.feed('say "hi"\t\\') == [CallArguments('say \\"hi\\"\\t\\\\')]
+    assert parser.feed("\0 <b>") == [CallArguments("\\u0000 <b>")]
+
+
+@pytest.mark.parametrize(
+    "value",
+    ["NaN", "-Infinity", "1e999", '"\\ud83d"', '["\\udc00"]', "", "1 2", "\u00a01", "9" * 5000]
+    + ["[" * depth + "]" * depth for depth in (101, 5000)],
+    ids=lambda value: value[:12],
+)
+def test_value_that_a_client_could_not_read_is_kept_as_text(value):
+    outcome = parse(block(call(parameter("a", value, "false"))))
+    assert (outcome.calls, outcome.malformed) == ([("write", {"a": value})], 1)
+
+
+@pytest.mark.parametrize(
+    "value", ["1.10", '"\\ud83d\\ude00"', "[" * 100 + "]" * 100, json.dumps(["[" * 200])]
+)
+def test_json_value_keeps_its_spelling(value):
+    outcome = parse([block(call(parameter("a", f" {value}\n", "false")))])
+    assert (outcome.events[1], outcome.malformed) == (CallArguments(f'{{"a": {value}}}'), 0)
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        (parameter("a", "x") + parameter("a", "y") + parameter("b", "2", "false"), {"a": "x", "b": 2}),
+        ('<｜DSML｜parameter name="a" string="true">x\n\n', {"a": "x\n"}),
+        (
+            '<｜DSML｜parameter name="a" string="true">x</｜DSML｜parameter\n<｜DSML｜parameter name="b">1',
+            {"a": "x", "b": 1},
+        ),
+        ("well, " + parameter("a", "x") + "and " + parameter("b", "y"), {"a": "x", "b": "y"}),
+        ('{"a": 1,\n', {"arguments": '{"a": 1,'}),
+        ("[1]", {"arguments": "[1]"}),
+    ],
+)
+def test_damaged_call_is_repaired_and_counted_once(body, expected):
+    outcome = parse_every_way(block(call(body)))
+    assert (outcome.calls, outcome.content, outcome.malformed) == ([("write", expected)], "", 1)
+
+
+def test_missing_call_closer_does_not_swallow_the_next_call():
+    text = OPEN_CALL + parameter("a", "x") + '<｜DSML｜invoke name="clock">\n</｜DSML｜tool_calls>'
+    outcome = parse_every_way(text)
+    assert (outcome.calls, outcome.malformed) == ([("write", {"a": "x"}), ("clock", {})], 2)
+
+
+def test_value_keeps_markup_that_does_not_end_it():
+    value = '</think>\r\n<think> <｜DSML｜invoke name="clock"> <｜DSML｜tool_calls> </｜DS\n'
+    outcome = parse_every_way(block(call(parameter("a>\\", value))))
+    assert (outcome.calls, outcome.malformed) == ([("write", {"a>\\": value})], 0)
+
+
+def test_reply_cut_off_anywhere_in_a_block_leaks_no_markup_and_finishes_no_call_early():
+    text = block(call(parameter("a", "x") + parameter("b", "[1]", "false")))
+    closed_at = text.index("</｜DSML｜invoke") + len("</｜DSML｜invoke")
+    for end in range(text.index(">") + 1, len(text)):
+        outcome = parse([text[:end]])
+        assert (outcome.content, outcome.malformed) == ("", 0)
+        assert outcome.calls == ([("write", {"a": "x", "b": [1]})] if end >= closed_at else [])
+
+
+def test_reply_may_start_inside_the_block():
+    outcome = parse_every_way(call("", "other") + "</｜DSML｜tool_calls>\n", in_block=True)
+    assert (outcome.calls, outcome.content) == ([("other", {})], "")
+
+
+@pytest.mark.parametrize(
+    ("before", "between", "content"),
+    [("a\n", "\n", "a\n"), ("a", "\nb", "a\nb"), ("", " \n\t", "")],
+)
+def test_only_the_blank_line_before_a_block_and_lone_whitespace_after_it_are_dropped(
+    before, between, content
+):
+    outcome = parse_every_way(before + block(call("")) + between + block(call("")) + "\n")
+    assert (outcome.content, len(outcome.calls)) == (content, 2)
+
+
+@pytest.mark.parametrize(
+    ("text", "reasoning", "content"),
+    [
+        ("\n<think>a\n</think>b<think>", "a\n", "b<think>"),
+        (" b<think>a</think>", "", " b<think>a</think>"),
+        ("\n<thi", "", "\n<thi"),
+        ("\n", "", "\n"),
+    ],
+)
+def test_reply_opens_its_own_reasoning_only_at_its_start(text, reasoning, content):
+    outcome = parse_every_way(text, tools=frozenset(), may_open_reasoning=True)
+    assert (outcome.reasoning, outcome.content) == (reasoning, content)
+
+
+def test_only_a_possible_marker_is_held_back():
+    parser = new_parser(in_reasoning=True)
+    assert parser.feed("a < b\n\n\n") == [Thought("a < b\n")]
+    assert parser.feed("</think>c <") == [Thought("\n\n"), Text("c ")]
+    assert not parser.in_reasoning
+    assert new_parser(tools=frozenset()).feed("c\n\n<") == [Text("c\n\n<")]
+
+
+def test_prose_that_mentions_a_call_is_released_at_once():
+    text = 'Write <｜DSML｜invoke name="write"> and'
+    assert new_parser().feed(text) == [Text(text)]
+
+
+@pytest.mark.parametrize("start", ["", '<｜DSML｜invoke name="', OPEN_STRING])
+@pytest.mark.parametrize("flood", ["\n", " ", "<", "x"])
+def test_flood_is_not_held_back(start, flood):
+    parser = new_parser()
+    events = [event for chunk in [start, *[flood * 10] * 500] for event in parser.feed(chunk)]
+    assert sum(len(getattr(event, "text", "")) for event in events) >= 5000 - MAX_TAG_CHARS
+
+
+@pytest.fixture
+def small_bounds(monkeypatch):
+    monkeypatch.setattr(arguments, "MAX_HELD_CHARS", 12)
+    monkeypatch.setattr(parser_module, "MAX_HELD_CHARS", 150)
+    monkeypatch.setattr(parser_module, "MAX_BLANK_CHARS", 3)
+
+
+def test_what_passes_the_bound_on_held_text_streams_as_text(small_bounds):
+    bare = '<｜DSML｜invoke name="write">' + '<｜DSML｜parameter name="a" string="true">' + "x" * 150
+    assert new_parser().feed(bare) == [Text(bare)]
+    value = json.dumps([1] * 10)
+    assert parse_every_way(block(call(parameter("a", value, "false")))).calls == [("write", {"a": value})]
+    assert parse_every_way(block(call("")) + " " * 9 + "x").content == "   x"
+
+
+def test_long_arguments_arrive_whole_in_a_block_and_in_a_bare_call():
+    lines = ["if a < b:\n"] * 20_000
+    text = call(parameter("a", "".join(lines)) + parameter("b", json.dumps(lines), "false"))
+    for reply in (block(text), text):
+        outcome = parse(reply[at : at + 16] for at in range(0, len(reply), 16))
+        assert outcome.calls == [("write", {"a": "".join(lines), "b": lines})]
+
+
+FRAGMENTS = [
+    *["<think>", "</think>", "<｜DSML｜tool_calls>", "</｜DSML｜tool_calls>", "<｜DSML｜ calls>"],
+    *['<｜DSML｜invoke name="write">', '<｜DSML｜ invoke name="other">', '<｜DSML｜invoke name="clock"/>']
+    * 2,
+    *['<｜DSML｜parameter name="a" string="true">', '<｜DSML｜parameter name="b" string="false">'] * 2,
+    *["</｜DSML｜invoke>", "</｜DSML｜parameter>", "\n", "\n\n"] * 3,
+    *["</｜DSML｜", "<｜DSML｜", '<｜DSML｜invoke name="', "<", "</", ">", '"', "\\", " ", "\r", "\u2003"],
+    *["x", "東😀", "{", "}", "{}", '{"a": 1}', "[1, 2]", "NaN", "y" * 495],
+]
+
+
+@pytest.mark.parametrize("bounded", [False, True])
+def test_any_split_of_any_text_gives_the_same_events_and_valid_arguments(bounded, request):
+    if bounded:
+        request.getfixturevalue("small_bounds")
+    rng = random.Random(bounded)
+    calls = 0
+    for _ in range(2000):
+        text = "".join(rng.choices(FRAGMENTS, k=rng.randrange(24)))
+        options = rng.choice([{}, {"in_reasoning": True}, {"in_block": True}, {"may_open_reasoning": True}])
+        options = options | ({"tools": frozenset()} if rng.random() < 0.1 else {})
+        cuts = sorted(rng.choices(range(len(text) + 1), k=rng.randrange(12)))
+        whole = parse([text], **options)
+        assert parse([text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)], **options) == whole
+        assert parse(text, **options) == whole
+        calls += len(whole.calls)
+    assert calls > 1000
