@@ -24,6 +24,7 @@ class Dialect(msgspec.Struct, frozen=True):
     parameter: str
     namespace_separator: str
     empty_arguments: str  # what a call without arguments has in their place
+    xgrammar_style: str  # xgrammar's name for this spelling of arguments
     tools_before: str
     tools_after: str
     json_object: str

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Hashable
 from datetime import datetime
+from itertools import groupby
 from typing import Any, NoReturn
 
 import jinja2
@@ -12,8 +13,19 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from gateway.errors import InvalidRequest
 from gateway.prompt.constraint import constrain
-from gateway.prompt.conversation import Assistant, Conversation, Developer, Result, Setup, Tool, Turn, User
-from gateway.prompt.dialects import DIALECTS, THINK_OPEN
+from gateway.prompt.conversation import (
+    Assistant,
+    Conversation,
+    Developer,
+    LoadedTools,
+    Result,
+    Setup,
+    System,
+    Tool,
+    User,
+)
+from gateway.prompt.deepseek import reminder
+from gateway.prompt.dialects import DIALECTS, GAP, THINK_OPEN
 from gateway.prompt.interface import Prompt
 from scheduler_bridge.errors import StartupError
 from scheduler_bridge.model_files import ModelFiles
@@ -61,7 +73,9 @@ class JinjaTemplate:
             for name, token in tokenizer_config.items()
             if name.endswith("_token") and isinstance(token, str | dict)
         }
-        self.default_thinking = self._thinks_unasked()
+        hello = [{"role": "user", "content": "Hello"}]
+        self.default_thinking = self._probe(hello, {}) != self._probe(hello, _thinking(False))
+        self._shows_late_system = CUT in self._probe([*hello, {"role": "system", "content": CUT}], {})
 
     def tool_name(self, tool: Tool) -> str:
         return CALLS.qualify(tool.name, tool.namespace)
@@ -74,8 +88,12 @@ class JinjaTemplate:
 
     def render(self, conversation: Conversation) -> Prompt:
         setup = conversation.setup
-        messages: list[Json] = [{"role": "system", "content": setup.system}] if setup.system else []
-        messages += map(self._message, conversation.turns)
+        turns = [System(setup.system), *conversation.turns] if setup.system else conversation.turns
+        messages = [self._message(turn) for turn in turns if not isinstance(turn, LoadedTools)]
+        if not self._shows_late_system and any(
+            each["role"] in ("system", "developer") for each in messages[1:]
+        ):
+            messages = _with_one_system(messages)
         if conversation.continue_final:
             messages[-1]["content"] += CUT
         variables = setup.template_arguments | _thinking(setup.thinking)
@@ -101,15 +119,11 @@ class JinjaTemplate:
                 f"messages: the model's chat template refused them: {str(error)[:200]}"
             ) from None
 
-    def _thinks_unasked(self) -> bool:
-        messages = [{"role": "user", "content": "Hello"}]
+    def _probe(self, messages: list[Json], variables: Json) -> str:
         try:
-            unasked, off = (
-                self._apply(messages, [], variables, True) for variables in ({}, _thinking(False))
-            )
+            return self._apply(messages, [], variables, True)
         except InvalidRequest:
-            return False
-        return unasked != off
+            return ""
 
     def _tool(self, tool: Tool) -> Json:
         function = {
@@ -119,7 +133,7 @@ class JinjaTemplate:
         }
         return {"type": "function", "function": function}
 
-    def _message(self, turn: Turn) -> Json:
+    def _message(self, turn: System | Developer | User | Assistant | Result) -> Json:
         if isinstance(turn, Assistant):
             return _assistant(turn)
         if isinstance(turn, Result):
@@ -128,6 +142,28 @@ class JinjaTemplate:
             return {"role": "user", "content": turn.text}
         is_developer = isinstance(turn, Developer) and self._knows_developer
         return {"role": "developer" if is_developer else "system", "content": turn.text}
+
+
+def _with_one_system(messages: list[Json]) -> list[Json]:
+    """For a template that would refuse or drop the system messages that agents send in mid-conversation."""
+    kept: list[Json] = []
+    for is_prose, group in groupby(messages, lambda message: message["role"] not in ("assistant", "tool")):
+        if not is_prose:
+            kept += group
+            continue
+        leading: list[str] = []
+        texts: list[str] = []
+        for message in group:
+            if message["role"] == "user":
+                texts.append(message["content"])
+            elif kept or texts:
+                texts.append(reminder(message["content"]))
+            else:
+                leading.append(message["content"])
+        for role, parts in (("system", leading), ("user", texts)):
+            if parts:
+                kept.append({"role": role, "content": GAP.join(parts)})
+    return kept
 
 
 def _assistant(turn: Assistant) -> Json:
