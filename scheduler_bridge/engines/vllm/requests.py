@@ -1,0 +1,89 @@
+"""A request in vLLM's terms, and its outputs in ours."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from scheduler_bridge.engines.embedded.outputs import finite
+from scheduler_bridge.engines.interface import Start
+from scheduler_bridge.protocol import Constraint, Ids, Logprobs, Output, Sampling, Submit
+
+# Past 128 stop ids or 1024 biases, vLLM's GPU runner raises inside its step, which ends the engine.
+MAX_STOP_IDS = 112  # leaves room for the ids that vLLM adds; the relay stops at any of the rest
+MAX_BIASES = 1024
+
+
+def generate_arguments(request: Submit) -> dict[str, Any]:
+    """For `AsyncLLM.generate`, beside the prompt and the sampling."""
+    return {
+        "request_id": request.id,
+        "priority": -request.priority,  # vLLM serves lower numbers first
+        "data_parallel_rank": request.rank,
+        "reasoning_ended": request.reasoning is None,
+    }
+
+
+def sampling_arguments(start: Start, stops: frozenset[int], think_id: int | None) -> dict[str, Any]:
+    """For `SamplingParams`."""
+    sampling, reasoning = start.request.sampling, start.request.reasoning
+    if sampling.top_logprobs and sampling.logprob_ids:
+        raise ValueError("vLLM reports top logprobs or those of token_ids_logprob, not both; ask for one")
+    if len(sampling.logit_bias) > MAX_BIASES:
+        raise ValueError(f"logit_bias has {len(sampling.logit_bias)} entries; vLLM takes {MAX_BIASES}")
+    budget = reasoning.budget if reasoning else None
+    return {
+        "max_tokens": sampling.max_tokens,
+        "min_tokens": sampling.min_tokens,
+        "temperature": sampling.temperature,
+        "top_p": sampling.top_p,
+        "top_k": sampling.top_k or 0,
+        "min_p": sampling.min_p,
+        "frequency_penalty": sampling.frequency_penalty,
+        "presence_penalty": sampling.presence_penalty,
+        "repetition_penalty": sampling.repetition_penalty,
+        "seed": sampling.seed,
+        "logit_bias": sampling.logit_bias or None,
+        "stop_token_ids": sorted(stops)[:MAX_STOP_IDS],
+        "ignore_eos": sampling.ignore_eos,
+        "logprobs": None if sampling.logprob_ids else sampling.top_logprobs,
+        "logprob_token_ids": list(sampling.logprob_ids) or None,
+        # Ours counts from the reply's first id, and vLLM's from the prompt's last `<think>`.
+        "thinking_token_budget": None if budget is None else budget + _ids_after(start.ids, think_id),
+        "detokenize": False,
+    }
+
+
+def structured_arguments(constraint: Constraint) -> dict[str, str]:
+    """For `StructuredOutputsParams`."""
+    return {"json" if constraint.kind == "json_schema" else "structural_tag": constraint.spec}
+
+
+def _ids_after(ids: Ids, token: int | None) -> int:
+    found = np.flatnonzero(ids == token)
+    return len(ids) - 1 - int(found[-1]) if found.size else 0
+
+
+def to_output(request: Submit, result: Any) -> Output:
+    """`result` is a `RequestOutput` of new ids only."""
+    completion = result.outputs[0]
+    finish = completion.finish_reason
+    if finish not in (None, "stop", "length"):
+        # Not our abort, since we stop reading when we abort.
+        return Output(request.id, finish="error", error=f"vLLM ended the request with the reason {finish!r}")
+    ids = list(completion.token_ids)
+    rows = zip(ids, completion.logprobs, strict=True) if completion.logprobs else ()
+    return Output(
+        request.id,
+        ids=ids,
+        finish=finish,
+        cached_tokens=result.num_cached_tokens or 0,
+        logprobs=[_logprobs(request.sampling, token, row) for token, row in rows],
+    )
+
+
+def _logprobs(sampling: Sampling, chosen: int, row: Mapping[int, Any]) -> Logprobs:
+    # The row holds the chosen id first, whether or not it is among the most likely.
+    values = {token: finite(entry.logprob) for token, entry in row.items()}
+    top = sorted(values.items(), key=lambda pair: -pair[1])[: sampling.top_logprobs]
+    return Logprobs(values[chosen], top, [(token, values[token]) for token in sampling.logprob_ids])

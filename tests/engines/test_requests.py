@@ -1,0 +1,117 @@
+import math
+
+import numpy as np
+import pytest
+
+from scheduler_bridge.engines.embedded.outputs import (
+    LOWEST_LOGPROB,
+    cut_at_stop,
+    finite,
+    grammar_error,
+    stop_ids,
+)
+from scheduler_bridge.engines.interface import Start
+from scheduler_bridge.engines.sglang import requests as sglang
+from scheduler_bridge.engines.vllm import requests as vllm
+from scheduler_bridge.protocol import Constraint, Logprobs, Output, Reasoning, Sampling, Submit
+
+THINK, END_THINK = 90, 91
+STOPS = frozenset({2})
+
+
+def start(ids=(5, 6), sampling=None, **fields):
+    request = Submit(id="a" * 32, sampling=Sampling(max_tokens=8, **(sampling or {})), **fields)
+    return Start(request, np.array(ids, dtype="<u4"))
+
+
+def test_every_sampling_field_reaches_both_engines():
+    changes = {
+        "min_tokens": 2,
+        "temperature": 0.5,
+        "top_p": 0.5,
+        "top_k": 3,
+        "min_p": 0.1,
+        "frequency_penalty": 1.0,
+        "presence_penalty": 1.0,
+        "repetition_penalty": 1.5,
+        "seed": 0,
+        "logit_bias": {7: 1.0},
+        "stop_ids": (9,),
+        "ignore_eos": True,
+        "top_logprobs": 0,
+        "logprob_ids": (4,),
+    }
+    assert {"max_tokens", *changes} == set(Sampling.__struct_fields__)
+
+    def mapped(sampling):
+        request = start(sampling=sampling)
+        stops = stop_ids(request.request.sampling, STOPS)
+        return sglang.generate_arguments(request, stops), vllm.sampling_arguments(request, stops, None)
+
+    for name, value in changes.items():
+        assert all(
+            changed != plain for changed, plain in zip(mapped({name: value}), mapped({}), strict=True)
+        ), name
+
+
+def test_ids_reach_sglang_unchanged():
+    assert list(sglang.generate_arguments(start([0, 129279, 7]), STOPS)["input_ids"]) == [0, 129279, 7]
+
+
+def test_a_higher_priority_goes_first_in_both_engines():
+    urgent = start(priority=5)
+    assert sglang.generate_arguments(urgent, STOPS)["priority"] == 5
+    assert vllm.generate_arguments(urgent.request)["priority"] == -5
+
+
+def test_a_constraint_waits_for_the_reasoning_only_if_there_is_any():
+    constraint = Constraint("structural_tag", "{}")
+    for reasoning in (None, Reasoning(END_THINK)):
+        request = start(constraint=constraint, reasoning=reasoning)
+        assert sglang.generate_arguments(request, STOPS)["require_reasoning"] == bool(reasoning)
+        assert vllm.generate_arguments(request.request)["reasoning_ended"] != bool(reasoning)
+
+
+@pytest.mark.parametrize(("ids", "in_vllm"), [([5, THINK], 0), ([THINK, END_THINK, THINK, 7, 8], 2)])
+def test_a_budget_counts_from_the_replys_first_id(ids, in_vllm):
+    request = start(ids, reasoning=Reasoning(END_THINK, budget=0))
+    params = sglang.generate_arguments(request, STOPS)["sampling_params"]
+    assert params["custom_params"] == {"thinking_budget": 0}
+    assert vllm.sampling_arguments(request, STOPS, THINK)["thinking_token_budget"] == in_vllm
+
+
+def test_nothing_that_would_end_vllm_reaches_it():
+    assert len(vllm.sampling_arguments(start(), frozenset(range(130)), None)["stop_token_ids"]) < 128
+    with pytest.raises(ValueError, match="logit_bias has 1025 entries; vLLM takes 1024"):
+        vllm.sampling_arguments(start(sampling={"logit_bias": dict.fromkeys(range(1025), 1.0)}), STOPS, None)
+
+
+def test_logprobs_that_vllm_cannot_give_are_refused_by_name():
+    with pytest.raises(ValueError, match="token_ids_logprob"):
+        vllm.sampling_arguments(start(sampling={"top_logprobs": 2, "logprob_ids": (4,)}), STOPS, None)
+
+
+def test_ignore_eos_keeps_the_requests_own_stop_ids():
+    assert stop_ids(Sampling(8, stop_ids=(9,)), frozenset({1, 2})) == {1, 2, 9}
+    assert stop_ids(Sampling(8, stop_ids=(9,), ignore_eos=True), frozenset({1, 2})) == {9}
+
+
+def test_a_stop_id_among_speculated_ids_ends_the_reply_there():
+    logprobs = [Logprobs(-1.0), Logprobs(-2.0), Logprobs(-3.0)]
+    output = Output("a", [7, 2, 8], "length", logprobs=logprobs)
+    assert cut_at_stop(output, STOPS) == Output("a", [7, 2], "stop", logprobs=logprobs[:2])
+    assert cut_at_stop(output, frozenset({1})) == output
+
+
+def test_sglangs_refusal_is_an_error_without_its_junk_id():
+    chunk = {"output_ids": [0], "meta_info": {"finish_reason": {"type": "abort", "message": "too long"}}}
+    assert sglang.to_output(start().request, chunk) == Output("a" * 32, finish="error", error="too long")
+
+
+def test_logprobs_are_finite():
+    assert [finite(value) for value in (-1.5, -math.inf, math.nan)] == [-1.5, LOWEST_LOGPROB, LOWEST_LOGPROB]
+
+
+def test_a_grammar_error_is_short_and_names_no_source_file():
+    error = RuntimeError('[17:03:56] /project/cpp/json_schema_converter.cc:3212: Unsupported type "x"\n')
+    assert str(grammar_error(error)) == 'Unsupported type "x"'
