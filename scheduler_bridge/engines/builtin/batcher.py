@@ -1,0 +1,71 @@
+"""Chooses each step's work: a token for every reply in progress, then prompts by priority and age."""
+
+from bisect import insort
+from operator import attrgetter
+
+from scheduler_bridge.engines.builtin.model import Capacity, Chunk
+from scheduler_bridge.engines.builtin.prefixes import PrefixCache
+from scheduler_bridge.engines.builtin.sequence import TokenSequence
+
+
+class Batcher:
+    def __init__(self, capacity: Capacity, cache: PrefixCache) -> None:
+        self._capacity, self._cache = capacity, cache
+        self._sequences: list[TokenSequence] = []  # running and waiting, by rank
+        self._free_slots = list(reversed(range(capacity.slots)))
+        self.preemptions = 0
+
+    def add(self, sequence: TokenSequence) -> None:
+        insort(self._sequences, sequence, key=attrgetter("rank"))
+
+    def remove(self, sequence: TokenSequence) -> None:
+        self._sequences.remove(sequence)
+        self._vacate(sequence)
+
+    def plan(self) -> dict[TokenSequence, Chunk]:
+        """Never empty while there is a sequence: the first in rank can take any other's pages."""
+        for sequence in self._sequences:
+            while sequence.decoding and not self._cache.grow(sequence):
+                self._preempt(self._running()[-1])
+
+        chunks = {}
+        budget = max(self._capacity.step_tokens - sum(each.decoding for each in self._sequences), 1)
+        blocked = False  # nobody overtakes a waiting request, or a long prompt would wait for ever
+        for sequence in self._sequences:
+            if sequence.slot is None and budget:
+                blocked = blocked or not self._admit(sequence)
+            if sequence.slot is None or not (budget or sequence.decoding):
+                continue
+            start, end = sequence.computed, sequence.length
+            if not sequence.decoding:
+                end = min(start + budget, self._cache.chunk_limit(sequence))
+                budget -= end - start
+            chunks[sequence] = Chunk(sequence.slot, start, sequence.ids[start:end], sequence.pages)
+        return chunks
+
+    def _admit(self, sequence: TokenSequence) -> bool:
+        """Start it, at the cost of running sequences of a lower priority."""
+        running = self._running()
+        # A spare page for each running reply, or this one would be preempted at once.
+        while not (self._free_slots and self._cache.admit(sequence, self._free_slots[-1], len(running))):
+            if running[-1].priority >= sequence.priority:
+                return False
+            self._preempt(running.pop())
+        sequence.slot = self._free_slots.pop()
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.computed
+        return True
+
+    def _running(self) -> list[TokenSequence]:
+        return [sequence for sequence in self._sequences if sequence.slot is not None]
+
+    def _preempt(self, sequence: TokenSequence) -> None:
+        """It waits again, and later resumes from whatever of its pages is still cached."""
+        self.preemptions += 1
+        self._vacate(sequence)
+
+    def _vacate(self, sequence: TokenSequence) -> None:
+        if sequence.slot is not None:
+            self._cache.release(sequence)
+            self._free_slots.append(sequence.slot)
+            sequence.slot = None

@@ -1,0 +1,176 @@
+"""The loop: take commands, run one step of the model, sample, report."""
+
+import logging
+import math
+from dataclasses import dataclass
+from itertools import count
+
+import torch
+from torch import Tensor
+
+from scheduler_bridge.engines.builtin.batcher import Batcher
+from scheduler_bridge.engines.builtin.grammar import Grammars
+from scheduler_bridge.engines.builtin.model import Model
+from scheduler_bridge.engines.builtin.prefixes import PrefixCache
+from scheduler_bridge.engines.builtin.rules import ReplyRules
+from scheduler_bridge.engines.builtin.sampling import Sampler
+from scheduler_bridge.engines.builtin.sequence import TokenSequence
+from scheduler_bridge.engines.interface import Cancel, Channel, Flush, Start, Stop
+from scheduler_bridge.model_files import ModelFiles
+from scheduler_bridge.protocol import Constraint, EngineInfo, EngineStats, Finish, Output
+
+log = logging.getLogger(__name__)
+
+# What one request's settings can raise, in our code, torch's or xgrammar's.
+REQUEST_FAULTS = (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError)
+
+
+@dataclass(frozen=True)
+class Reply:
+    sequence: TokenSequence
+    rules: ReplyRules
+    sampler: Sampler
+
+
+class BuiltinEngine:
+    def __init__(self, model: Model, files: ModelFiles, device: torch.device, info: EngineInfo) -> None:
+        self.info = info
+        self._model, self._device, self._eos_ids = model, device, files.eos_ids
+        self._grammars = Grammars(files)
+        self._think_end_id = files.added_tokens.get("</think>")
+        self._cache = PrefixCache(model.capacity, model.snapshots)
+        self._batcher = Batcher(model.capacity, self._cache)
+        self._replies: dict[str, Reply] = {}
+        self._outputs: list[Output] = []
+        self._arrivals = count()
+        self._graph_steps = self._eager_steps = 0
+
+    def check(self, constraint: Constraint) -> None:
+        self._grammars.compile(constraint)
+
+    @torch.inference_mode()
+    def run(self, channel: Channel) -> None:
+        while True:
+            channel.stats = self._stats()
+            outputs, self._outputs = self._outputs, []
+            channel.send(outputs)
+            for command in channel.receive(0 if self._replies else None):
+                match command:
+                    case Start():
+                        self._start(command)
+                    case Cancel():
+                        self._drop(command.id)
+                    case Flush():
+                        self._cache.flush()
+                        command.done.set_result(True)
+                    case Stop():
+                        for request_id in list(self._replies):
+                            self._drop(request_id)
+                        return
+            if self._replies:
+                self._step()
+
+    def _start(self, start: Start) -> None:
+        request, ids, vocab_size = start.request, start.ids, self.info.vocab_size
+        try:
+            self._check_limits(start)
+            sequence = TokenSequence(request, ids, next(self._arrivals), self.info.context_length)
+            matcher = self._grammars.matcher(request.constraint) if request.constraint else None
+            resumed = ids[len(ids) - request.resumed :].tolist()
+            if not request.reasoning and self._think_end_id in resumed:
+                # It has left its reasoning, which the constraint does not cover.
+                resumed = resumed[resumed.index(self._think_end_id) + 1 :]
+            rules = ReplyRules(request, resumed, matcher, self._eos_ids, vocab_size)
+            sampler = Sampler(request.sampling, ids, request.resumed, vocab_size, self._device)
+        except REQUEST_FAULTS as error:
+            self._fail(request.id, str(error))
+        else:
+            self._replies[request.id] = Reply(sequence, rules, sampler)
+            self._batcher.add(sequence)
+
+    def _check_limits(self, start: Start) -> None:
+        """On a GPU a bad index kills the process instead of raising, so none may get that far."""
+        sampling, info = start.request.sampling, self.info
+        if not 0 < len(start.ids) <= info.max_prompt_tokens:
+            raise ValueError(f"the prompt has {len(start.ids)} tokens; send 1 to {info.max_prompt_tokens}")
+        if sampling.max_tokens < 1:
+            raise ValueError(f"max_tokens is {sampling.max_tokens}; the least is 1")
+        for each in (int(start.ids.max()), *sampling.logit_bias, *sampling.logprob_ids):
+            if not 0 <= each < info.vocab_size:
+                raise ValueError(f"the request names id {each}; ids run from 0 to {info.vocab_size - 1}")
+
+    def _step(self) -> None:
+        plan = self._batcher.plan()
+        try:
+            step = self._model.step(list(plan.values()))
+        except torch.OutOfMemoryError:
+            longest = max(plan.values(), key=lambda chunk: len(chunk.ids) * chunk.end)
+            log.warning("out of memory at a context of %d; lower --chunked-prefill-size", longest.end)
+            # The step may have changed any of its sequences' state, so none of them can go on.
+            for sequence in plan:
+                self._fail(sequence.id, "the engine ran out of memory")
+            return
+        if not all(sequence.decoding for sequence in plan):
+            self._graph_steps += step.graph
+            self._eager_steps += not step.graph
+        due = []
+        for (sequence, chunk), logits in zip(plan.items(), step.logits, strict=True):
+            self._cache.advance(sequence, chunk.slot, chunk.end)
+            if chunk.end == sequence.length:
+                due.append((self._replies[sequence.id], logits))
+        self._sample(due)
+
+    def _sample(self, due: list[tuple[Reply, Tensor]]) -> None:
+        scored, scores = [], []
+        for reply, logits in due:
+            try:
+                scores.append(reply.sampler.scores(logits, reply.rules.allowed(), reply.sequence.length))
+                scored.append((reply, logits))
+            except REQUEST_FAULTS as error:
+                self._fail(reply.sequence.id, str(error))
+        if not scored:
+            return
+        best = torch.stack(scores).max(1)
+        for (reply, logits), token, score in zip(
+            scored, best.indices.tolist(), best.values.tolist(), strict=True
+        ):
+            try:
+                if not math.isfinite(score):
+                    raise ValueError(
+                        "no token can come next: all are ruled out, or the logits are not finite"
+                    )
+                self._emit(reply, token, logits)
+            except REQUEST_FAULTS as error:
+                self._fail(reply.sequence.id, str(error))
+
+    def _emit(self, reply: Reply, token: int, logits: Tensor) -> None:
+        sequence = reply.sequence
+        cached_tokens = sequence.cached_tokens if sequence.length == sequence.prompt_length else None
+        sequence.append(token)
+        reply.sampler.take(token)
+        finish: Finish | None = None
+        if reply.rules.take(token):
+            finish = "stop"
+        elif sequence.length == sequence.max_length:
+            finish = "length"
+        logprobs = reply.sampler.logprobs(logits, token)
+        self._outputs.append(Output(sequence.id, [token], finish, cached_tokens, logprobs))
+        if finish:
+            self._drop(sequence.id)
+
+    def _fail(self, request_id: str, reason: str) -> None:
+        self._drop(request_id)
+        self._outputs.append(Output(request_id, finish="error", error=reason.partition("\n")[0]))
+
+    def _drop(self, request_id: str) -> None:
+        if reply := self._replies.pop(request_id, None):
+            self._batcher.remove(reply.sequence)
+
+    def _stats(self) -> EngineStats:
+        return EngineStats(
+            cache_used_tokens=self._cache.used_tokens,
+            cache_capacity_tokens=self._model.capacity.cache_tokens,
+            preemptions=self._batcher.preemptions,
+            graph_prefill_steps=self._graph_steps,
+            eager_prefill_steps=self._eager_steps,
+        )
