@@ -86,6 +86,12 @@ class EngineInfo(Data, frozen=True):
     details: dict[str, Any] = {}  # shown as they are in /server_info
 
 
+class Limits(Data, frozen=True):
+    max_running_requests: int
+    max_queued_requests: int
+    max_queued_tokens: int
+
+
 class EngineStats(Data, frozen=True):
     """Counts are totals since the engine started."""
 
@@ -159,9 +165,7 @@ class Welcome(Message, frozen=True):
     version: int
     vocabulary: str
     info: EngineInfo
-    max_running_requests: int
-    max_queued_requests: int
-    max_queued_tokens: int
+    limits: Limits
 
 
 class Rejected(Message, frozen=True):
@@ -186,12 +190,19 @@ class Outputs(Message, frozen=True):
 
 
 class Load(Message, frozen=True):
-    """The scheduler's heartbeat. It counts the requests of every gateway."""
+    """The scheduler's heartbeat, also sent whenever its queue changes. It counts every gateway's requests."""
 
     running_requests: int = 0
-    queued_requests: int = 0
-    queued_tokens: int = 0
+    queued: dict[str, tuple[int, int]] = {}  # by owner: requests, and their prompt tokens
     stats: EngineStats = EngineStats()
+
+    @property
+    def queued_requests(self) -> int:
+        return sum(requests for requests, _ in self.queued.values())
+
+    @property
+    def queued_tokens(self) -> int:
+        return sum(tokens for _, tokens in self.queued.values())
 
 
 class Draining(Message, frozen=True):

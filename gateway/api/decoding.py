@@ -1,5 +1,7 @@
 """JSON to typed values, with errors that name the field."""
 
+import codecs
+import re
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -9,6 +11,10 @@ from gateway.errors import InvalidRequest
 
 T = TypeVar("T")
 Json = bytes | bytearray | memoryview | msgspec.Raw
+
+_LONE_SURROGATE = re.compile(
+    rb"\\ud(?:[89ab][\da-f]{2}(?!\\ud[c-f])|(?<!\\ud[89ab][\da-f]{2}\\ud)[c-f][\da-f]{2})", re.IGNORECASE
+)
 
 
 def decode(decoder: Callable[[Json], T], data: Json, where: str = "") -> T:
@@ -27,3 +33,24 @@ def decode(decoder: Callable[[Json], T], data: Json, where: str = "") -> T:
         raise InvalidRequest(f"{where or 'request body'}: not valid UTF-8") from None
     except RecursionError:
         raise InvalidRequest(f"{where or 'request body'}: JSON is nested too deeply") from None
+
+
+def decode_body(decoder: Callable[[Json], T], body: bytes) -> tuple[T, bytes]:
+    """Decode a whole body, and return it too: it may have been mended, with every offset kept."""
+    if body.startswith(codecs.BOM_UTF8):
+        body = b"   " + body[3:]
+    try:
+        return decode(decoder, body), body
+    except InvalidRequest:
+        mended = mend_surrogates(body)
+        if mended == body:
+            raise
+    return decode(decoder, mended), mended
+
+
+def mend_surrogates(json: bytes) -> bytes:
+    """Half an emoji, cut by some tool long ago, must not fail every later turn."""
+    if b"\0" in json or (b"\\ud" not in json and b"\\uD" not in json):
+        return json
+    # Escaped backslashes step aside as NULs, which valid JSON never holds.
+    return _LONE_SURROGATE.sub(rb"\\ufffd", json.replace(b"\\\\", b"\0\0")).replace(b"\0\0", b"\\\\")

@@ -1,0 +1,109 @@
+"""API keys: who is asking, and what they may do."""
+
+import hashlib
+import logging
+from collections import Counter
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from gateway.config import read_toml, tidy_keys
+from gateway.errors import TooManyRequests, Unauthorized
+from scheduler_bridge.errors import StartupError
+
+logger = logging.getLogger("forebay.keys")
+MAX_PRIORITY = 100
+
+
+class Key(Struct, frozen=True):
+    name: str
+    admin: bool = False
+    priority: Annotated[int, Meta(ge=-MAX_PRIORITY, le=MAX_PRIORITY)] = 0
+    max_concurrent_requests: Annotated[int, Meta(ge=1)] | None = None
+    cache_group: str | None = None
+
+    def priority_for(self, asked: int | None) -> int:
+        """Only an admin may go above the key's own priority."""
+        if asked is None:
+            return self.priority
+        return asked if self.admin else min(asked, self.priority)
+
+    def salt_for(self, asked: str | None) -> str | None:
+        """No salt that a client asks for can equal another group's."""
+        if not self.cache_group and not asked:
+            return None
+        return hashlib.sha256(msgspec.json.encode([self.cache_group, asked])).hexdigest()[:32]
+
+
+ANONYMOUS = Key("anonymous", admin=True)
+_FILE_FIELDS = ["key", *Key.__struct_fields__[1:]]
+
+
+def _digest(secret: bytes) -> bytes:
+    # Only digests are compared, so the time of a lookup says nothing about how much of a key was right.
+    return hashlib.sha256(secret.strip()).digest()
+
+
+def read_keys(path: Path) -> dict[bytes, Key]:
+    tables = tidy_keys(read_toml(path), ["keys"], path).get("keys", {})
+    if not isinstance(tables, dict) or not all(isinstance(table, dict) for table in tables.values()):
+        raise StartupError(f'{path}: write each key as a table: [keys.NAME], then key = "..."')
+    keys: dict[bytes, Key] = {}
+    for name, table in tables.items():
+        where = f"{path}, [keys.{name}]"
+        fields = tidy_keys(table, _FILE_FIELDS, where)
+        secret = fields.pop("key", None)
+        if not isinstance(secret, str) or not secret.strip():
+            raise StartupError(f'{where}: needs a line key = "..."')
+        if twin := keys.get(digest := _digest(secret.encode())):
+            raise StartupError(f"{where}: has the same key as [keys.{twin.name}]")
+        try:
+            keys[digest] = msgspec.convert({"name": name, **fields}, Key, strict=False)
+        except msgspec.ValidationError as error:
+            raise StartupError(f"{where}: {error}") from None
+    return keys
+
+
+class Keys:
+    def __init__(self, shared_key: str | None, path: Path | None) -> None:
+        self.required = bool(shared_key or path)
+        self._path = path
+        self._shared = {_digest(shared_key.encode()): Key("--api-key", admin=True)} if shared_key else {}
+        self._keys = (read_keys(path) if path else {}) | self._shared
+        self._problem = ""
+        self._in_flight: Counter[str] = Counter()
+
+    def identify(self, headers: dict[bytes, bytes]) -> Key:
+        if not self.required:
+            return ANONYMOUS
+        scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
+        for secret in (bearer if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"")):
+            if secret and (key := self._keys.get(_digest(secret))):
+                return key
+        raise Unauthorized("a valid API key is required, as `Authorization: Bearer KEY` or `x-api-key: KEY`")
+
+    def reload(self) -> None:
+        """A file that has become unreadable leaves the last good keys in force."""
+        if self._path is None:
+            return
+        try:
+            keys, self._problem = read_keys(self._path) | self._shared, ""
+        except StartupError as error:
+            if str(error) != self._problem:
+                self._problem = str(error)
+                logger.error("keeping the last good keys: %s", error)
+            return
+        if keys != self._keys:
+            self._keys = keys
+            logger.info("reloaded %s", self._path)
+
+    def enter(self, key: Key) -> None:
+        limit = key.max_concurrent_requests
+        if limit is not None and self._in_flight[key.name] >= limit:
+            raise TooManyRequests(f"this key may have {limit} requests at once (max_concurrent_requests)")
+        self._in_flight[key.name] += 1
+
+    def leave(self, key: Key) -> None:
+        self._in_flight[key.name] -= 1

@@ -1,0 +1,23 @@
+"""`POST /v1/chat/completions`."""
+
+from gateway.api.chat.request import ChatRequest
+from gateway.api.chat.writer import ChatWriter
+from gateway.api.conversation import compile_to_generate, new_generation
+from gateway.generation.reply import Reply
+from gateway.http.exchange import Exchange, Response
+from gateway.services import Services
+
+
+async def chat(services: Services, exchange: Exchange) -> Response:
+    compiled = await compile_to_generate(services, exchange, ChatRequest)
+    request = compiled.request
+    generation = new_generation(
+        services,
+        exchange,
+        compiled,
+        label=request.rid,
+        priority=request.priority,
+        cache_salt=request.cache_salt,
+    )
+    writer = ChatWriter(generation, services.vocabulary, services.model_name, request.stream_options)
+    return Reply(generation, writer, services.settings, stream=bool(request.stream))

@@ -1,0 +1,108 @@
+"""Writing a Chat Completions reply."""
+
+from typing import Any
+
+from gateway.api.chat.request import StreamOptions
+from gateway.api.chunks import ChunkWriter
+from gateway.generation.choice import Choice, parts
+from gateway.generation.generation import Generation
+from gateway.http.exchange import to_json
+from gateway.reply.events import CallArguments, CallStart, Event, Text, Thought
+from gateway.reply.vocabulary import Vocabulary
+
+
+class ChatWriter(ChunkWriter):
+    def __init__(
+        self, generation: Generation, vocabulary: Vocabulary, model: str, options: StreamOptions | None
+    ) -> None:
+        super().__init__(generation, prefix="chatcmpl", model=model, options=options)
+        self._vocabulary = vocabulary
+        self._calls = [0] * len(generation.choices)
+        self._logprobs_sent = [0] * len(generation.choices)
+
+    def open(self) -> bytes:
+        self._begin_stream("chat.completion.chunk")
+        return b"".join([self._delta(choice, {"role": "assistant"}) for choice in self._generation.choices])
+
+    def write(self, choice: Choice, events: list[Event]) -> bytes:
+        deltas: list[dict[str, Any]] = []
+        for event in events:
+            if type(event) is Text:
+                deltas.append({"content": event.text})
+            elif type(event) is Thought:
+                deltas.append({"reasoning_content": event.text})
+            elif type(event) is CallArguments:
+                call = {"index": self._calls[choice.index] - 1, "function": {"arguments": event.text}}
+                deltas.append({"tool_calls": [call]})
+            elif type(event) is CallStart:
+                number = self._calls[choice.index]
+                self._calls[choice.index] += 1
+                deltas.append(
+                    {"tool_calls": [{"index": number, **self._call(choice, number, event.name, "")}]}
+                )
+        logprobs = self._logprobs(choice) if choice.logprobs else None
+        if logprobs and logprobs["content"]:
+            data = self._delta(choice, deltas.pop(0) if deltas else {}, logprobs=logprobs)
+        else:
+            data = b""
+        for delta in deltas:
+            data += self._delta(choice, delta)
+        if choice.finish:
+            data += self._delta(choice, {}, finish_reason=_finish_reason(choice))
+        return data
+
+    def whole(self) -> object:
+        return self._answer(
+            "chat.completion", [self._whole_choice(choice) for choice in self._generation.choices]
+        )
+
+    def _whole_choice(self, choice: Choice) -> dict[str, Any]:
+        found = parts(choice.events)
+        text, thought = (
+            "".join([part.text for part in found if part.kind == kind]) for kind in ("text", "thought")
+        )
+        calls = [part for part in found if part.kind == "call"]
+        message: dict[str, Any] = {
+            "role": "assistant",
+            "content": text or (None if calls else ""),
+            "reasoning_content": thought or None,
+        }
+        if calls:
+            message["tool_calls"] = [
+                self._call(choice, number, call.name, call.text) for number, call in enumerate(calls)
+            ]
+        return {
+            "index": choice.index,
+            "message": message,
+            "logprobs": None if choice.request.sampling.top_logprobs is None else self._logprobs(choice),
+            "finish_reason": _finish_reason(choice),
+        }
+
+    def _delta(self, choice: Choice, delta: dict[str, Any], **more: object) -> bytes:
+        return self._chunk(to_json({"index": choice.index, "delta": delta, "finish_reason": None, **more}))
+
+    def _call(self, choice: Choice, number: int, name: str, arguments: str) -> dict[str, Any]:
+        # Unique across a conversation: an agent drops a call whose id it has seen before.
+        call_id = f"call_{self._generation.id[:20]}_{choice.index}_{number}"
+        return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+    def _logprobs(self, choice: Choice) -> dict[str, Any]:
+        """For the tokens read since the last call."""
+        new = slice(self._logprobs_sent[choice.index], choice.text_ids)
+        self._logprobs_sent[choice.index] = choice.text_ids
+        content = [
+            {
+                **self._token(token, scores.chosen),
+                "top_logprobs": [self._token(*other) for other in scores.top],
+            }
+            for token, scores in zip(choice.ids[new], choice.logprobs[new], strict=False)
+        ]
+        return {"content": content, "refusal": None}
+
+    def _token(self, token: int, logprob: float) -> dict[str, Any]:
+        data = self._vocabulary.token_bytes(token)
+        return {"token": data.decode(errors="replace"), "logprob": logprob, "bytes": list(data)}
+
+
+def _finish_reason(choice: Choice) -> str | None:
+    return "tool_calls" if choice.called_tools else choice.finish

@@ -1,0 +1,160 @@
+"""`POST /v1/completions`: raw prompts, as text or ids."""
+
+from typing import Any
+
+import msgspec
+
+from gateway.admission.sampling import CacheSalt, Label, Priority, SamplingFields, TopLogprobs
+from gateway.api.chat.request import ResponseFormat, StreamOptions
+from gateway.api.chunks import ChunkWriter
+from gateway.api.raw_constraints import schema_constraint
+from gateway.api.reading import read_format
+from gateway.api.token_lists import Prompts, prompts_to_ids, read_request, rows_of
+from gateway.errors import InvalidRequest
+from gateway.generation.choice import Choice, plain_text
+from gateway.generation.generation import Ask, Generation
+from gateway.generation.reply import Reply
+from gateway.http.exchange import Exchange, Response, to_json
+from gateway.reply.events import Event
+from gateway.reply.vocabulary import Vocabulary
+from gateway.services import Services
+from gateway.threads import by_size
+from scheduler_bridge.protocol import Constraint
+
+DEFAULT_MAX_TOKENS = 16  # OpenAI's
+
+
+class CompletionRequest(SamplingFields, kw_only=True):
+    prompt: Prompts
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    logprobs: TopLogprobs | None = None
+    echo: bool | None = None
+    response_format: ResponseFormat | None = None
+    skip_special_tokens: bool = True
+    rid: Label | None = None
+    priority: Priority | None = None
+    cache_salt: CacheSalt | None = None
+
+    best_of: int | None = None
+    suffix: Any = None
+    prompt_logprobs: Any = None
+    json_schema: Any = None
+    regex: Any = None
+    ebnf: Any = None
+    structured_outputs: Any = None
+    stop_regex: Any = None
+    allowed_token_ids: Any = None
+    use_beam_search: Any = None
+
+    def check_supported(self) -> None:
+        for name in self.__struct_fields__[self.__struct_fields__.index("suffix") :]:
+            if getattr(self, name):
+                raise InvalidRequest(f"{name}: not supported on this route")
+        if self.best_of not in (None, 1, self.n):
+            raise InvalidRequest("best_of: not supported; use n")
+        if self.echo and self.logprobs is not None:
+            raise InvalidRequest("echo: not supported with logprobs, which cover the reply only")
+
+    def constraint(self) -> Constraint | None:
+        if (asked := self.response_format) is None:
+            return None
+        wanted = read_format(asked.type, (asked.json_schema or asked).schema, "response_format")
+        return wanted and schema_constraint(wanted.schema or {"type": "object"}, "response_format")
+
+
+_decode = msgspec.json.Decoder(CompletionRequest).decode
+
+
+async def complete(services: Services, exchange: Exchange) -> Response:
+    request = await read_request(_decode, exchange)
+    request.check_supported()
+    request.top_logprobs = request.logprobs
+    request.max_tokens = request.max_tokens or max(
+        services.settings.max_output_tokens or DEFAULT_MAX_TOKENS, request.min_tokens or 0
+    )
+    constraint, rows = request.constraint(), rows_of(request.prompt, "prompt")
+    asks = [
+        Ask(
+            ids=ids,
+            fields=request,
+            field=field,
+            constraint=constraint,
+            skip_special_tokens=request.skip_special_tokens,
+            label=request.rid,
+            priority=request.priority,
+            cache_salt=request.cache_salt,
+        )
+        for (field, _), ids in zip(rows, await prompts_to_ids(services, exchange, rows), strict=True)
+    ]
+    generation = Generation(services, exchange, asks)
+
+    def echoes() -> list[str]:
+        texts = (
+            prompt
+            if isinstance(prompt, str)
+            else services.vocabulary.decode(prompt, request.skip_special_tokens)
+            for _, prompt in rows
+        )
+        return [text for text in texts for _ in range(request.n or 1)]
+
+    if request.echo and len(exchange.body) * (request.n or 1) > services.settings.max_body_bytes:
+        raise InvalidRequest(f"echo: n copies of the prompt exceed {services.settings.max_body_bytes} bytes")
+    prefixes = await by_size(len(exchange.body), echoes) if request.echo else [""] * len(generation.choices)
+    writer = CompletionWriter(
+        generation, services.vocabulary, services.model_name, request.stream_options, prefixes
+    )
+    return Reply(generation, writer, services.settings, stream=bool(request.stream))
+
+
+class CompletionWriter(ChunkWriter):
+    def __init__(
+        self,
+        generation: Generation,
+        vocabulary: Vocabulary,
+        model: str,
+        options: StreamOptions | None,
+        echoes: list[str],
+    ) -> None:
+        super().__init__(generation, prefix="cmpl", model=model, options=options)
+        self._vocabulary = vocabulary
+        self._echoes = echoes
+        self._logprobs_sent = [(0, 0)] * len(generation.choices)  # tokens, and their characters
+
+    def open(self) -> bytes:
+        self._begin_stream("text_completion")
+        return b""
+
+    def write(self, choice: Choice, events: list[Event]) -> bytes:
+        written = self._choice(choice, events)
+        return self._chunk(to_json(written)) if written["text"] or choice.finish or choice.logprobs else b""
+
+    def whole(self) -> object:
+        return self._answer(
+            "text_completion", [self._choice(each, each.events) for each in self._generation.choices]
+        )
+
+    def _choice(self, choice: Choice, events: list[Event]) -> dict[str, Any]:
+        text, self._echoes[choice.index] = self._echoes[choice.index] + plain_text(events), ""
+        logprobs = None if choice.request.sampling.top_logprobs is None else self._logprobs(choice)
+        return {"index": choice.index, "text": text, "logprobs": logprobs, "finish_reason": choice.finish}
+
+    def _logprobs(self, choice: Choice) -> dict[str, Any]:
+        """For the tokens read since the last call."""
+        sent, offset = self._logprobs_sent[choice.index]
+        tokens = [self._token(token) for token in choice.ids[sent : choice.text_ids]]
+        scores = choice.logprobs[sent : choice.text_ids]
+        offsets = []
+        for token in tokens:
+            offsets.append(offset)
+            offset += len(token)
+        self._logprobs_sent[choice.index] = choice.text_ids, offset
+        return {
+            "tokens": tokens,
+            "token_logprobs": [each.chosen for each in scores],
+            "top_logprobs": [{self._token(token): logprob for token, logprob in each.top} for each in scores],
+            "text_offset": offsets,
+        }
+
+    def _token(self, token: int) -> str:
+        return self._vocabulary.token_bytes(token).decode(errors="backslashreplace")

@@ -1,0 +1,77 @@
+"""What the endpoints of the three conversation APIs share."""
+
+from functools import partial
+from typing import TypeVar
+
+from gateway.api.conversation_request import ConversationRequest
+from gateway.api.token_lists import ids_json
+from gateway.generation.generation import Ask, Generation
+from gateway.history.compiler import Compiled
+from gateway.http.exchange import Exchange, Response, Whole, to_json
+from gateway.reply.parser import Parser
+from gateway.services import Services
+from gateway.threads import by_size
+
+R = TypeVar("R", bound=ConversationRequest)
+
+
+async def compile_to_generate(services: Services, exchange: Exchange, kind: type[R]) -> Compiled[R]:
+    if services.settings.request_log == "prompts":
+        exchange.record.prompt = await services.compiler.text(kind, exchange.body)
+    return await services.compiler.compile(
+        kind,
+        exchange.body,
+        exchange.record,
+        owner=exchange.key.name,
+        limit=services.max_prompt_tokens,
+        remember=True,
+    )
+
+
+async def compile_to_inspect(services: Services, exchange: Exchange, kind: type[R]) -> Compiled[R]:
+    return await services.compiler.compile(
+        kind,
+        exchange.body,
+        exchange.record,
+        owner=exchange.key.name,
+        limit=services.max_counted_tokens,
+        remember=False,
+    )
+
+
+def new_generation(
+    services: Services,
+    exchange: Exchange,
+    compiled: Compiled[R],
+    *,
+    label: str | None = None,
+    priority: int | None = None,
+    cache_salt: str | None = None,
+) -> Generation:
+    template, setup = services.template, compiled.setup
+    new_parser = partial(
+        Parser,
+        in_reasoning=compiled.in_reasoning,
+        in_block=compiled.in_block,
+        tools=frozenset(map(template.tool_name, setup.tools)),
+        may_open_reasoning=template.name == "jinja",
+    )
+    ask = Ask(
+        ids=compiled.ids,
+        fields=compiled.request.sampling(),
+        field=compiled.request.items_field,
+        constraint=template.constraint(setup),
+        in_reasoning=compiled.in_reasoning,
+        new_parser=new_parser,
+        label=label,
+        priority=priority,
+        cache_salt=cache_salt,
+    )
+    return Generation(services, exchange, [ask])
+
+
+async def render(kind: type[R], services: Services, exchange: Exchange) -> Response:
+    """The ids come by the same way as those that a scheduler would get, resumed or not."""
+    ids = (await compile_to_inspect(services, exchange, kind)).ids
+    text = await services.compiler.text(kind, exchange.body)
+    return Whole(await by_size(len(text), lambda: to_json({"prompt": text, "token_ids": ids_json(ids)})))

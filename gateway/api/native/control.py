@@ -1,0 +1,104 @@
+"""The native routes that act on schedulers or describe them."""
+
+from importlib.metadata import version
+from typing import Any
+
+import msgspec
+
+from gateway.api.token_lists import read_request
+from gateway.errors import Forbidden, InvalidRequest, NotFound
+from gateway.http.exchange import Exchange, Response, Whole, to_json
+from gateway.services import Services
+from scheduler_bridge.client.link import Link
+
+
+class AbortRequest(msgspec.Struct):
+    rid: str | None = None
+    abort_all: bool = False
+
+
+_decode_abort = msgspec.json.Decoder(AbortRequest).decode
+
+
+async def abort_request(services: Services, exchange: Exchange) -> Response:
+    """The schedulers look the rid up, because the request may have come through another worker."""
+    request = await read_request(_decode_abort, exchange)
+    if not request.abort_all and not 0 < len(request.rid or "") <= 256:
+        raise InvalidRequest(
+            "rid: needs 1 to 256 characters; or set abort_all to end all of your own requests"
+        )
+    label = None if request.abort_all else request.rid
+    aborted = sum(await services.fleet.call("abort", owner=exchange.key.name, label=label))
+    if label and not aborted:
+        raise NotFound("rid: none of your running requests has it")
+    return Whole(to_json({"aborted": aborted}))
+
+
+async def flush_cache(services: Services, exchange: Exchange) -> Response:
+    if not exchange.key.admin:
+        raise Forbidden("only an admin key may flush the cache")
+    if not all(await services.fleet.call("flush_cache")):
+        raise InvalidRequest(
+            "the cache was not flushed, because requests are running; try again when they end"
+        )
+    return Whole(b"Cache flushed.\n", b"text/plain; charset=utf-8")
+
+
+async def model_info(services: Services, exchange: Exchange) -> Response:
+    config = services.files.config
+    return Whole(
+        to_json(
+            {
+                **_names(services),
+                "is_generation": True,
+                "model_type": config.get("model_type"),
+                "architectures": config.get("architectures"),
+                "vocab_size": services.vocab_size,
+            }
+        )
+    )
+
+
+async def server_info(services: Services, exchange: Exchange) -> Response:
+    info = services.fleet.info
+    return Whole(
+        to_json(
+            {
+                **_names(services),
+                "version": version("forebay"),
+                "tokenizer_backend": services.encoder.path,
+                "max_req_input_len": services.max_prompt_tokens,
+                "engine": info and info.engine,
+                "cuda_graph_prefill_max_context": info and info.graph_max_context,
+                "schedulers": [_scheduler(link) for link in services.fleet.links],
+            }
+        )
+    )
+
+
+def _names(services: Services) -> dict[str, Any]:
+    return {
+        "model_path": services.settings.model,
+        "tokenizer_path": services.settings.model,
+        "served_model_name": services.model_name,
+        "dialect": services.template.name,
+        "context_length": services.context_length,
+    }
+
+
+def _scheduler(link: Link) -> dict[str, Any]:
+    if link.welcome is None:
+        return {"address": link.address, "state": "down", "problem": link.problem}
+    facts = msgspec.structs.asdict(link.welcome.info)
+    return {
+        "address": link.address,
+        "state": "draining" if link.draining else "ready",
+        "instance": link.welcome.instance,
+        **facts.pop("details"),
+        **facts,
+        **msgspec.structs.asdict(link.welcome.limits),
+        "running_requests": link.load.running_requests,
+        "queued_requests": link.load.queued_requests,
+        "queued_tokens": link.load.queued_tokens,
+        **msgspec.structs.asdict(link.load.stats),
+    }

@@ -1,0 +1,63 @@
+"""`POST /tokenize` and `/detokenize`."""
+
+from typing import cast
+
+import anyio
+import msgspec
+
+from gateway.api.token_lists import Prompts, ids_json, is_batch, read_request, rows_of, to_ids
+from gateway.http.exchange import Exchange, Response, Whole, to_json
+from gateway.services import Services
+from gateway.threads import by_size
+from scheduler_bridge.protocol import Ids
+
+
+class TokenizeRequest(msgspec.Struct):
+    prompt: str | list[str]
+    add_special_tokens: bool = True
+
+
+class DetokenizeRequest(msgspec.Struct):
+    tokens: list[int | list[int]]
+    skip_special_tokens: bool = True
+
+
+_decode_tokenize = msgspec.json.Decoder(TokenizeRequest).decode
+_decode_detokenize = msgspec.json.Decoder(DetokenizeRequest).decode
+
+
+async def tokenize(services: Services, exchange: Exchange) -> Response:
+    request = await read_request(_decode_tokenize, exchange)
+    prompts = cast(Prompts, request.prompt)
+    rows = await _ids(services, prompts, "prompt", request.add_special_tokens)
+
+    def write() -> bytes:
+        tokens, counts = [ids_json(ids) for ids in rows], [len(ids) for ids in rows]
+        answer = (
+            {"tokens": tokens, "count": counts}
+            if is_batch(prompts)
+            else {"tokens": tokens[0], "count": counts[0]}
+        )
+        return to_json({**answer, "max_model_len": services.context_length})
+
+    return Whole(await by_size(len(exchange.body), write))
+
+
+async def detokenize(services: Services, exchange: Exchange) -> Response:
+    request = await read_request(_decode_detokenize, exchange)
+    prompts = cast(Prompts, request.tokens)
+    rows = await _ids(services, prompts, "tokens", add_special_tokens=False)
+
+    def write() -> bytes:
+        texts = [services.vocabulary.decode(ids.tolist(), request.skip_special_tokens) for ids in rows]
+        return to_json({"text": texts if is_batch(prompts) else texts[0]})
+
+    return Whole(await by_size(len(exchange.body), write))
+
+
+async def _ids(services: Services, prompts: Prompts, field: str, add_special_tokens: bool) -> list[Ids]:
+    rows, limit = [], services.max_counted_tokens
+    for row in rows_of(prompts, field):
+        rows.append(await to_ids(services, row, limit=limit, add_special_tokens=add_special_tokens))
+        await anyio.lowlevel.checkpoint()
+    return rows

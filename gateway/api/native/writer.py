@@ -1,0 +1,94 @@
+"""Writing a `/generate` reply. As in SGLang, each chunk of a stream holds the whole reply so far."""
+
+import time
+from typing import Any
+
+from gateway.api.openai import DONE, error_event, event
+from gateway.errors import RequestError
+from gateway.generation.choice import Choice, plain_text
+from gateway.generation.generation import Generation
+from gateway.reply.events import Event
+from gateway.reply.vocabulary import Vocabulary
+
+# A chunk for every token would cost the square of the reply's length. So a long reply waits until it
+# has grown by this share; a reply without logprobs has a chunk for each of its first 1,024 tokens.
+GROWTH = 1 / 512
+GROWTH_WITH_LOGPROBS = 1 / 32
+
+
+class GenerateWriter:
+    def __init__(self, generation: Generation, vocabulary: Vocabulary | None, *, as_list: bool) -> None:
+        """With a vocabulary, logprobs carry their tokens' text."""
+        self._generation, self._vocabulary, self._as_list = generation, vocabulary, as_list
+        self._started_at = time.monotonic()
+        self._texts: list[list[str]] = [[] for _ in generation.choices]
+        self._sent_ids = [0] * len(generation.choices)
+
+    def open(self) -> bytes:
+        return b""
+
+    def write(self, choice: Choice, events: list[Event]) -> bytes:
+        pieces, sent = self._texts[choice.index], self._sent_ids[choice.index]
+        pieces.append(plain_text(events))
+        wait_for = int(sent * (GROWTH_WITH_LOGPROBS if choice.logprobs else GROWTH))
+        if not choice.finish and len(choice.ids) - sent < max(1, wait_for):
+            return b""
+        self._sent_ids[choice.index] = len(choice.ids)
+        pieces[:] = ["".join(pieces)]
+        reply = self._reply(choice, pieces[0])
+        return event({**reply, "index": choice.index} if self._as_list else reply)
+
+    def keep_alive(self) -> bytes:
+        # SGLang's own clients parse every line that is not blank as JSON, so a comment would break them.
+        return b"\n"
+
+    def close(self) -> bytes:
+        return DONE
+
+    def fail(self, error: RequestError) -> bytes:
+        return error_event(error)
+
+    def whole(self) -> object:
+        replies = [self._reply(choice, plain_text(choice.events)) for choice in self._generation.choices]
+        return replies if self._as_list else replies[0]
+
+    def _reply(self, choice: Choice, text: str) -> dict[str, Any]:
+        sampling = choice.request.sampling
+        meta: dict[str, Any] = {
+            "id": choice.request.label,
+            "finish_reason": _finish_reason(choice),
+            "prompt_tokens": len(choice.prompt_ids),
+            "completion_tokens": len(choice.ids),
+            "cached_tokens": choice.cached_tokens,
+        }
+        if choice.finish:
+            meta["e2e_latency"] = time.monotonic() - self._started_at
+        if sampling.top_logprobs is not None:
+            chosen = [
+                (token, scores.chosen) for token, scores in zip(choice.ids, choice.logprobs, strict=False)
+            ]
+            meta |= {"input_token_logprobs": [], "output_token_logprobs": self._scored(chosen)}
+        if sampling.top_logprobs:
+            meta["output_top_logprobs"] = [self._scored(scores.top) for scores in choice.logprobs]
+        if sampling.logprob_ids:
+            meta["output_token_ids_logprobs"] = [self._scored(scores.requested) for scores in choice.logprobs]
+        return {"text": text, "output_ids": choice.ids, "meta_info": meta}
+
+    def _scored(self, pairs: list[tuple[int, float]]) -> list[tuple[float, int, str | None]]:
+        words = self._vocabulary
+        return [
+            (logprob, token, words.token_bytes(token).decode(errors="replace") if words else None)
+            for token, logprob in pairs
+        ]
+
+
+def _finish_reason(choice: Choice) -> dict[str, Any] | None:
+    match choice.finish:
+        case "stop":
+            return {"type": "stop", "matched": choice.matched}
+        case "length":
+            return {"type": "length", "length": len(choice.ids)}
+        case "abort":
+            return {"type": "abort", "message": "Aborted", "status_code": None, "err_type": None}
+        case None:
+            return None

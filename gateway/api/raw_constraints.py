@@ -1,0 +1,29 @@
+"""Constraints on the replies to raw prompts, which no template describes."""
+
+import json
+
+import msgspec
+
+from gateway.api.decoding import decode
+from gateway.errors import InvalidRequest
+from gateway.prompt.nesting import nests_deeper
+from scheduler_bridge.protocol import Constraint
+
+MAX_NESTING = 64
+_decode_object = msgspec.json.Decoder(dict[str, object]).decode
+
+
+def schema_constraint(schema: dict[str, object] | str, field: str) -> Constraint:
+    return Constraint("json_schema", _spec(schema, field))
+
+
+def tag_constraint(tag: dict[str, object] | str, field: str) -> Constraint:
+    return Constraint("structural_tag", _spec(tag, field))
+
+
+def _spec(value: dict[str, object] | str, field: str) -> str:
+    if isinstance(value, str):
+        value = decode(_decode_object, value.encode(), field)
+    if nests_deeper(value, MAX_NESTING):
+        raise InvalidRequest(f"{field}: nested more than {MAX_NESTING} levels deep")
+    return json.dumps(value)

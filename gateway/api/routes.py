@@ -1,0 +1,54 @@
+"""Every route of the gateway."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import NamedTuple
+
+from gateway.api import openai, operations
+from gateway.api.chat.endpoint import chat
+from gateway.api.chat.request import ChatRequest
+from gateway.api.completions import complete
+from gateway.api.conversation import render
+from gateway.api.native import control, tokenize
+from gateway.api.native.generate import generate
+from gateway.errors import RequestError
+from gateway.http.exchange import Exchange, Response
+from gateway.services import Services
+
+GET, POST = ("GET", "HEAD"), ("POST",)
+
+
+class Route(NamedTuple):
+    endpoint: Callable[[Services, Exchange], Awaitable[Response]]
+    methods: tuple[str, ...] = POST
+    generates: bool = False  # then a full scheduler refuses it before its body is read
+    error_body: Callable[[RequestError], object] = openai.error_body
+    is_probe: bool = False  # then it needs no key, and is neither logged nor counted
+
+
+ROUTES = {
+    "/v1/chat/completions": Route(chat, generates=True),
+    "/v1/chat/completions/render": Route(partial(render, ChatRequest)),
+    "/v1/completions": Route(complete, generates=True),
+    "/v1/models": Route(operations.models, GET),
+    "/v1/models/{model}": Route(operations.model, GET),
+    "/generate": Route(generate, ("POST", "PUT"), generates=True),
+    "/abort_request": Route(control.abort_request),
+    "/flush_cache": Route(control.flush_cache, ("GET", "POST")),
+    "/server_info": Route(control.server_info, GET),
+    "/model_info": Route(control.model_info, GET),
+    "/tokenize": Route(tokenize.tokenize),
+    "/detokenize": Route(tokenize.detokenize),
+    "/health": Route(operations.health, GET, is_probe=True),
+    "/ready": Route(operations.ready, GET, is_probe=True),
+    "/metrics": Route(operations.metrics, GET),
+}
+# Other names that SGLang has for the same.
+ROUTES |= {
+    "/get_server_info": ROUTES["/server_info"],
+    "/get_model_info": ROUTES["/model_info"],
+    "/v1/tokenize": ROUTES["/tokenize"],
+    "/v1/detokenize": ROUTES["/detokenize"],
+    "/health_generate": ROUTES["/ready"],
+}
+UNKNOWN = Route(operations.not_found, methods=())

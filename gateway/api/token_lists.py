@@ -1,0 +1,85 @@
+"""Prompts that come as text or as ids, alone or in a batch, and ids on their way out."""
+
+from collections.abc import Callable
+from typing import TypeAlias, TypeVar, cast
+
+import anyio
+import msgspec
+
+from gateway.admission.token_ids import SLICE_IDS, check_token_ids
+from gateway.admission.values import TOKEN_IDS_LIMIT, count_values
+from gateway.api.decoding import Json, decode_body
+from gateway.errors import InvalidRequest
+from gateway.generation.generation import check_choice_count
+from gateway.http.exchange import Exchange
+from gateway.services import Services
+from gateway.threads import by_size
+from scheduler_bridge.protocol import Ids
+
+T = TypeVar("T")
+Prompts: TypeAlias = str | list[int | str | list[int]]
+Row: TypeAlias = tuple[str, str | list[int]]  # where the request has it, and the prompt
+
+
+async def read_request(decoder: Callable[[Json], T], exchange: Exchange) -> T:
+    body = exchange.body
+
+    def read() -> T:
+        if len(body) > TOKEN_IDS_LIMIT.containers:
+            count_values(body, TOKEN_IDS_LIMIT)
+        return decode_body(decoder, body)[0]
+
+    return await by_size(len(body), read)
+
+
+def is_batch(prompts: Prompts) -> bool:
+    return isinstance(prompts, list) and bool(prompts) and not isinstance(prompts[0], int)
+
+
+def rows_of(prompts: Prompts, field: str) -> list[Row]:
+    if not is_batch(prompts):
+        return [(field, cast("str | list[int]", prompts))]
+    check_choice_count(len(prompts))
+    if any(isinstance(prompt, int) for prompt in prompts):
+        raise InvalidRequest(f"{field}: mixes ids with prompts; send one list of ids, or a list of prompts")
+    return [(f"{field}[{index}]", cast("str | list[int]", prompt)) for index, prompt in enumerate(prompts)]
+
+
+async def to_ids(services: Services, row: Row, *, limit: int, add_special_tokens: bool = True) -> Ids:
+    field, prompt = row
+    if isinstance(prompt, str):
+        return (await services.encoder.encode(prompt, limit=limit, add_special_tokens=add_special_tokens)).ids
+
+    def check() -> Ids:
+        if not all(
+            set(map(type, prompt[at : at + SLICE_IDS])) == {int} for at in range(0, len(prompt), SLICE_IDS)
+        ):
+            raise InvalidRequest(
+                f"{field}: mixes ids with prompts; send one list of ids, or a list of prompts"
+            )
+        return check_token_ids(prompt, services.vocab_size, field)
+
+    return await by_size(8 * len(prompt), check)
+
+
+async def prompts_to_ids(services: Services, exchange: Exchange, rows: list[Row]) -> list[Ids]:
+    """For generating: each must fit the context."""
+    record = exchange.record
+    if services.settings.request_log == "prompts":
+        record.prompt = "\n".join(prompt for _, prompt in rows if isinstance(prompt, str))
+    record.lap("render")
+    prompts = []
+    for row in rows:
+        prompts.append(await to_ids(services, row, limit=services.max_prompt_tokens))
+        if len(rows) > 1:
+            await anyio.lowlevel.checkpoint()  # many small prompts are one large job
+    record.lap("tokenize")
+    return prompts
+
+
+def ids_json(ids: Ids) -> msgspec.Raw:
+    """In slices, so that the loop gets the GIL in between."""
+    slices = (
+        msgspec.json.encode(ids[at : at + SLICE_IDS].tolist())[1:-1] for at in range(0, len(ids), SLICE_IDS)
+    )
+    return msgspec.Raw(b"[%b]" % b",".join(list(slices)))

@@ -1,0 +1,99 @@
+"""The `forebay` command."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from gateway.config import load_settings, options
+from gateway.launch.children import exit_on_signals
+from gateway.observe.logs import configure_logging
+from gateway.settings import GatewaySettings, StandaloneSchedulerSettings
+from scheduler_bridge import curve
+from scheduler_bridge.errors import StartupError
+from scheduler_bridge.server import process
+from scheduler_bridge.settings import SchedulerSettings
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except StartupError as error:
+            raise click.ClickException(str(error)) from None
+
+
+@click.group(
+    cls=_Commands, context_settings={"max_content_width": 110, "help_option_names": ["-h", "--help"]}
+)
+@click.version_option(package_name="forebay")
+def main() -> None:
+    """The gateway between coding agents and a self-hosted DeepSeek V4."""
+    configure_logging()
+
+
+def _command(settings: type[SchedulerSettings]) -> Callable[[Callable[..., None]], click.Command]:
+    """A command with one flag for each setting."""
+    parameters: list[click.Parameter] = [
+        click.Option(["--config"], metavar="FILE", help="A TOML file whose keys are these flags.")
+    ]
+    for option in options(settings).values():
+        text = option.description
+        if not option.required and option.default not in (None, (), False):
+            text += f"  [default: {option.default}]"
+        if option.name == "engine_args":
+            parameters.append(click.Argument([option.name], nargs=-1, metavar="[-- ENGINE ARGS]"))
+        elif option.kind == "switch":
+            # A bare flag means true.
+            parameters.append(
+                click.Option(
+                    [option.flag], is_flag=False, flag_value="true", metavar="[true|false]", help=text
+                )
+            )
+        else:
+            metavar = "|".join(option.choices) or option.kind.upper().replace("LIST", "TEXT")
+            parameters.append(
+                click.Option([option.flag], metavar=metavar, multiple=option.kind == "list", help=text)
+            )
+    return main.command(params=parameters)
+
+
+@_command(GatewaySettings)
+def serve(**flags: object) -> None:
+    """Run the gateway, and a scheduler unless --scheduler names running ones.
+
+    Every flag is also a key in --config and a FOREBAY_* variable. Flags win, then variables.
+    """
+    from gateway.launch.serve import run
+
+    run(load_settings(GatewaySettings, flags))
+
+
+@_command(StandaloneSchedulerSettings)
+def scheduler(**flags: object) -> None:
+    """Run one engine for gateways to connect to.
+
+    Every flag is also a key in --config and a FOREBAY_* variable. Flags win, then variables.
+    """
+    settings = load_settings(StandaloneSchedulerSettings, flags)
+    exit_on_signals()
+    process.run(
+        settings,
+        settings.bind,
+        on_ready=lambda info: click.echo(
+            f"The scheduler is ready at {settings.bind} "
+            f"(engine {info.engine}, context length {info.context_length})"
+        ),
+    )
+
+
+@main.command()
+@click.argument("folder", type=click.Path(path_type=Path))
+def keygen(folder: Path) -> None:
+    """Make the CURVE keys that gateways and schedulers on different hosts need."""
+    curve.generate(folder)
+    click.echo(
+        f"Wrote keys to {folder}. Give it to both ends with --bridge-keys. A gateway needs only "
+        "gateway.key_secret and scheduler.key; a scheduler only scheduler.key_secret and gateway.key."
+    )

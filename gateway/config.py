@@ -1,0 +1,136 @@
+"""Settings from flags, FOREBAY_* variables and a TOML file, in that order of precedence."""
+
+import difflib
+import os
+import re
+import shlex
+import tomllib
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import msgspec
+from msgspec import inspect
+
+from gateway.settings import GatewaySettings, StandaloneSchedulerSettings
+from scheduler_bridge.errors import StartupError
+from scheduler_bridge.settings import SchedulerSettings
+
+S = TypeVar("S", bound=SchedulerSettings)
+
+# As SGLang reads them.
+_MULTIPLES = {"k": 10**3, "M": 10**6, "G": 10**9, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30}
+
+
+class Option(NamedTuple):
+    name: str
+    kind: Literal["switch", "integer", "number", "choice", "list", "path", "text"]
+    choices: tuple[Any, ...]
+    default: Any
+    required: bool
+    description: str
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+
+_KINDS: dict[type, Any] = {
+    inspect.BoolType: "switch",
+    inspect.IntType: "integer",
+    inspect.FloatType: "number",
+    inspect.LiteralType: "choice",
+    inspect.VarTupleType: "list",
+    inspect.CustomType: "path",
+    inspect.StrType: "text",
+}
+
+
+def options(settings: type[SchedulerSettings]) -> dict[str, Option]:
+    struct = inspect.type_info(settings)
+    assert isinstance(struct, inspect.StructType)
+    found = {}
+    for field in struct.fields:
+        assert isinstance(field.type, inspect.Metadata) and field.type.extra_json_schema
+        inner = field.type.type
+        inner = inner.types[0] if isinstance(inner, inspect.UnionType) else inner
+        description, choices = field.type.extra_json_schema["description"], getattr(inner, "values", ())
+        found[field.name] = Option(
+            field.name, _KINDS[type(inner)], choices, field.default, field.required, description
+        )
+    return found
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise StartupError(f"{path} is not UTF-8; save it in that encoding") from error
+    except tomllib.TOMLDecodeError as error:
+        raise StartupError(f"{path} is not valid TOML: {error}") from error
+
+
+def tidy_keys(table: Mapping[str, Any], known: Collection[str], where: object) -> dict[str, Any]:
+    """Keys may be typed in any letter case and with dashes. An unknown one names its nearest match."""
+    tidy = {}
+    for key, value in table.items():
+        name = key.lower().replace("-", "_").lstrip("_")
+        if name not in known:
+            nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
+            raise StartupError(f"{where}: unknown key {key!r}; the nearest is {nearest!r}")
+        if name in tidy:
+            raise StartupError(f"{where}: {name} is given twice; keep one")
+        tidy[name] = value
+    return tidy
+
+
+def load_settings(settings: type[S], given: Mapping[str, object]) -> S:
+    """`given` holds the flags, None where one was left out, and may name a file under `config`."""
+    own = options(settings)
+    # One file can describe a whole deployment, so each command passes over the other's keys.
+    known = options(GatewaySettings) | options(StandaloneSchedulerSettings)
+    given = tidy_keys(given, [*own, "config"], "settings")
+    values: dict[str, tuple[Any, str]] = {}  # each with its source, for messages
+
+    if config := given.get("config") or os.environ.get("FOREBAY_CONFIG"):
+        path = Path(str(config)).expanduser()
+        for name, value in tidy_keys(read_toml(path), known, path).items():
+            if known[name].kind == "path" and isinstance(value, str):
+                value = path.parent / Path(value).expanduser()
+            values[name] = value, f"{path}: {name}"
+    for name, option in own.items():
+        if value := os.environ.get(variable := f"FOREBAY_{name.upper()}", "").strip():
+            values[name] = value, variable
+        if given.get(name) not in (None, ()):
+            values[name] = given[name], option.flag
+        if option.required and name not in values:
+            raise StartupError(f"{option.flag} is required. {option.description}")
+
+    fields = {name: _read(option, values[name][0]) for name, option in own.items() if name in values}
+    try:
+        return msgspec.convert(
+            fields, settings, strict=False, dec_hook=lambda _, path: Path(path).expanduser()
+        )
+    except msgspec.ValidationError as error:
+        problem, _, location = str(error).partition(" - at `$.")
+        option = own[re.split(r"[`\[]", location)[0]]
+        if option.choices:
+            problem = f"choose one of {', '.join(option.choices)}"
+        raise StartupError(f"{values[option.name][1]}: {problem}") from None
+
+
+def _read(option: Option, value: object) -> object:
+    """Text as people type it."""
+    if isinstance(value, Path) and option.kind == "text":
+        return str(value)
+    if not isinstance(value, str):
+        return value
+    if option.kind == "list":
+        return shlex.split(value if option.name == "engine_args" else value.replace(",", " "))
+    if option.kind == "integer" and (scaled := re.fullmatch(r"(\d+)(k|M|G|Ki|Mi|Gi)", value)):
+        return int(scaled[1]) * _MULTIPLES[scaled[2]]
+    if option.kind == "switch":
+        return {"on": True, "yes": True, "off": False, "no": False}.get(value.lower(), value)
+    return value.lower() if option.kind == "choice" else value

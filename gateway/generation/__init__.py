@@ -1,0 +1,1 @@
+"""From checked ids to a written reply."""

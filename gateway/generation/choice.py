@@ -1,0 +1,98 @@
+"""One reply in the making: a scheduler's outputs in, events out."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from gateway.reply.events import CallArguments, CallEnd, CallStart, Event, Text, Thought
+from gateway.reply.reader import Reader
+from scheduler_bridge.protocol import Ids, Logprobs, Output, Submit
+
+
+class Choice:
+    def __init__(
+        self, index: int, request: Submit, prompt_ids: Ids, reader: Reader, *, keep_stop: bool
+    ) -> None:
+        self.index = index
+        self.request = request
+        self.prompt_ids = prompt_ids
+        self.reader = reader
+        self.ids: list[int] = []  # generated so far, with the one that ended the reply
+        self.text_ids = 0  # how many of them were read as text
+        self.logprobs: list[Logprobs] = []  # one for each of `ids`, if asked for
+        self.cached_tokens = 0
+        self.finish: Literal["stop", "length", "abort"] | None = None
+        self.matched: str | int | None = None  # the stop string or id
+        self.events: list[Event] = []  # all of them, unless the reply is streamed
+        self.unread: list[Output] = []
+        self._keep_stop = keep_stop
+        self._last_call_event: type[Event] | None = None
+
+    @property
+    def called_tools(self) -> bool:
+        """Whether it ended by handing over whole calls. A reply that was cut off did not."""
+        return self.finish == "stop" and self._last_call_event is CallEnd
+
+    def read(self) -> list[Event]:
+        """Turn the unread outputs into events. Afterwards `finish` says whether the reply is over."""
+        outputs, self.unread = self.unread, []
+        new_ids: list[int] = []
+        for output in outputs:
+            new_ids += output.ids
+            self.logprobs += output.logprobs
+            if output.cached_tokens and not self.ids:
+                self.cached_tokens = min(output.cached_tokens, len(self.prompt_ids))
+        self.ids += new_ids
+        finish = outputs[-1].finish
+        if finish == "stop" and new_ids:
+            self.matched = new_ids[-1] if self._keep_stop else new_ids.pop()
+
+        reader = self.reader
+        events = reader.feed(new_ids)
+        if finish or reader.stop is not None:
+            events += reader.finish()
+            self.finish = "abort" if finish == "error" else finish
+        self.text_ids = reader.token_count
+        if reader.stop is not None:
+            self.finish, self.matched = "stop", reader.stop
+            del self.ids[self.text_ids :], self.logprobs[self.text_ids :]
+        for event in events:
+            if type(event) is CallStart or type(event) is CallEnd:
+                self._last_call_event = type(event)
+        return events
+
+
+@dataclass(slots=True)
+class Part:
+    """A whole thought, text or call."""
+
+    kind: Literal["thought", "text", "call"]
+    name: str = ""  # a call's
+    closed: bool = False  # false for a call that was cut off
+    pieces: list[str] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+def parts(events: Iterable[Event]) -> list[Part]:
+    found: list[Part] = []
+    for event in events:
+        match event:
+            case Thought(text) | Text(text):
+                kind: Literal["thought", "text"] = "thought" if isinstance(event, Thought) else "text"
+                if not found or found[-1].kind != kind:
+                    found.append(Part(kind))
+                found[-1].pieces.append(text)
+            case CallStart(name):
+                found.append(Part("call", name))
+            case CallArguments(text):
+                found[-1].pieces.append(text)
+            case CallEnd():
+                found[-1].closed = True
+    return found
+
+
+def plain_text(events: Iterable[Event]) -> str:
+    return "".join([event.text for event in events if type(event) is Text])

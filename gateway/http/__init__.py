@@ -1,0 +1,1 @@
+"""HTTP itself: reading a body, writing a response, and what guards both."""

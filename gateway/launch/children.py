@@ -1,0 +1,123 @@
+"""Child processes that come back when they die, and never outlive their parent."""
+
+import logging
+import multiprocessing
+import os
+import shutil
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+
+from gateway.observe.logs import configure_logging
+from scheduler_bridge.errors import StartupError
+
+logger = logging.getLogger("forebay.launch")
+
+FIRST_BACKOFF_S, MAX_BACKOFF_S = 0.5, 60.0
+Work = Callable[[Callable[[], None]], None]  # calls its argument once it serves
+
+
+def exit_on_signals() -> None:
+    """Until a server takes these signals over, they unwind the stack, so that every clean-up runs."""
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: sys.exit(0))
+
+
+class Child(threading.Thread):
+    """Supervises one process. If that dies before it has ever served, restarting would not help."""
+
+    def __init__(
+        self,
+        name: str,
+        work: Work,
+        folder: Path,
+        on_failure: Callable[[StartupError], None],
+        on_exit: Callable[[int], None] = lambda pid: None,
+    ) -> None:
+        super().__init__(name=name, daemon=True)
+        self._work, self._folder = work, folder
+        self._on_failure, self._on_exit = on_failure, on_exit
+        self._stopping = threading.Event()
+        self._lock = threading.Lock()
+        self._process: BaseProcess | None = None
+
+    def terminate(self) -> None:
+        with self._lock:
+            self._stopping.set()
+            if self._process:
+                self._process.terminate()
+
+    def wait_or_kill(self, timeout_s: float) -> None:
+        self.join(timeout_s)
+        if self.is_alive() and self._process:
+            self._process.kill()
+            self.join()
+
+    def run(self) -> None:
+        has_served, backoff_s = False, FIRST_BACKOFF_S
+        while True:
+            started_at = time.monotonic()
+            problem, served = self._run_once()
+            has_served |= served
+            if self._stopping.is_set():
+                return
+            if not has_served:
+                self._on_failure(StartupError(problem))
+                return
+            if served and time.monotonic() - started_at > MAX_BACKOFF_S:
+                backoff_s = FIRST_BACKOFF_S
+            logger.error("%s; restarting it in %g s", problem, backoff_s)
+            self._stopping.wait(backoff_s)
+            backoff_s = min(2 * backoff_s, MAX_BACKOFF_S)
+
+    def _run_once(self) -> tuple[str, bool]:
+        """Return why the process ended, and whether it served."""
+        context = multiprocessing.get_context("spawn")
+        news, child_end = context.Pipe(duplex=False)
+        with news:
+            with self._lock, child_end:
+                if self._stopping.is_set():
+                    return "", False
+                self._process = process = context.Process(
+                    target=_main, args=(self._work, child_end, self._folder)
+                )
+                process.start()
+            # Its own children may hold its pipes open, so only a wait for the process itself is sure.
+            while process.is_alive():
+                wait([process.sentinel], timeout=0.2)
+            reports = []
+            with suppress(EOFError):
+                while news.poll():
+                    reports.append(news.recv_bytes().decode())
+        assert process.pid
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)  # an engine's own workers
+        self._on_exit(process.pid)
+        problem = reports[-1] if reports else ""
+        return problem or f"the {self.name} exited with status {process.exitcode}", "" in reports
+
+
+def _main(work: Work, news: Connection, folder: Path) -> None:
+    os.setsid()  # Ctrl-C is for the parent, which stops its children in the right order
+    threading.Thread(target=_follow_parent, args=(folder,), daemon=True).start()
+    configure_logging()
+    exit_on_signals()
+    try:
+        work(lambda: news.send_bytes(b""))
+    except StartupError as error:
+        news.send_bytes(str(error).encode()[:4000])
+        sys.exit(1)
+
+
+def _follow_parent(folder: Path) -> None:
+    parent = multiprocessing.parent_process()
+    assert parent
+    parent.join()
+    shutil.rmtree(folder, ignore_errors=True)
+    os.killpg(0, signal.SIGKILL)

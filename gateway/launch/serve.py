@@ -1,0 +1,105 @@
+"""`forebay serve`: take the port, start the scheduler and the workers, and stop them in order."""
+
+import os
+import signal
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+from msgspec.structs import replace
+from prometheus_client.multiprocess import mark_process_dead
+
+from gateway.launch.children import Child, exit_on_signals
+from gateway.launch.scheduler import run_scheduler
+from gateway.launch.worker import run_worker
+from gateway.settings import GatewaySettings
+from scheduler_bridge import engines, model_files
+from scheduler_bridge.addresses import is_loopback
+from scheduler_bridge.errors import StartupError
+
+EXIT_PATIENCE_S = 15
+
+
+def run(settings: GatewaySettings) -> None:
+    exit_on_signals()
+    failures: list[StartupError] = []
+
+    def fail(error: StartupError) -> None:
+        failures.append(error)
+        if len(failures) == 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    try:
+        with ExitStack() as stack:
+            listener = stack.enter_context(_listen(settings))
+            _check_early(settings)
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="forebay-")))
+            if not settings.scheduler:
+                address = f"ipc://{folder}/scheduler"
+                work = partial(run_scheduler, settings, address)
+                _start(stack, [Child("scheduler", work, folder, fail)], EXIT_PATIENCE_S)
+                settings = replace(settings, scheduler=(address,))
+            if settings.workers == 1:
+                run_worker(settings, listener, folder, lambda: None)
+                return
+            metrics = folder / "metrics"
+            metrics.mkdir()
+            os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(metrics)
+            work = partial(run_worker, settings, listener, folder)
+            forget = partial(mark_process_dead, path=metrics)
+            workers = [Child("gateway worker", work, folder, fail, forget) for _ in range(settings.workers)]
+            _start(stack, workers, settings.drain_timeout_s + EXIT_PATIENCE_S)
+            while True:
+                time.sleep(60)  # until a signal
+    finally:
+        if failures:
+            raise failures[0]
+
+
+def _start(stack: ExitStack, children: Sequence[Child], patience_s: float) -> None:
+    def stop() -> None:
+        for child in children:
+            child.terminate()
+        for child in children:
+            child.wait_or_kill(patience_s)
+
+    for child in children:
+        child.start()
+    stack.callback(stop)
+
+
+def _check_early(settings: GatewaySettings) -> None:
+    """What would otherwise be found by two processes, or after a long download."""
+    if not settings.scheduler:
+        engines.check_installed(settings.engine)
+    elif settings.engine_args:
+        raise StartupError("arguments after `--` are for an engine; give them to `forebay scheduler`")
+    model_files.fetch(settings.model, settings.revision)
+
+
+def _listen(settings: GatewaySettings) -> socket.socket:
+    host, port = settings.host, settings.port
+    if not (is_loopback(host) or settings.api_key or settings.api_keys_file or settings.allow_open_access):
+        raise StartupError(
+            f"--host {host} reaches beyond this machine: set --api-key, --api-keys-file or --allow-open-access"
+        )
+    try:
+        listener = socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        )
+    except OSError as error:
+        reason = str(error.strerror).partition(" (")[0]
+        raise StartupError(
+            f"cannot listen on {host}:{port} ({reason}); choose another --port or --host"
+        ) from error
+    if sys.platform == "linux":
+        # Connections inherit this: the kernel closes one whose client has stopped reading.
+        listener.setsockopt(
+            socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(settings.client_timeout_s * 1000)
+        )
+    return listener

@@ -1,0 +1,52 @@
+"""Metrics of the schedulers. Every worker hears the same reports, so any one can speak for all."""
+
+from collections.abc import Callable, Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from scheduler_bridge.client.fleet import Fleet
+from scheduler_bridge.client.link import Link
+
+_GAUGES: dict[str, tuple[str, Callable[[Link], float]]] = {
+    "up": ("Whether it is connected.", lambda link: link.welcome is not None),
+    "draining": ("Whether it is shutting down.", lambda link: link.draining),
+    "running_requests": ("Requests in its engine.", lambda link: link.load.running_requests),
+    "queued_requests": ("Requests waiting for its engine.", lambda link: link.load.queued_requests),
+    "queued_tokens": ("Prompt tokens waiting for its engine.", lambda link: link.load.queued_tokens),
+    "cache_used_tokens": ("Tokens in its engine's cache.", lambda link: link.load.stats.cache_used_tokens),
+    "cache_capacity_tokens": (
+        "Tokens that its cache can hold.",
+        lambda link: link.load.stats.cache_capacity_tokens,
+    ),
+}
+
+
+class SchedulerCollector(Collector):
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+
+    def collect(self) -> Iterator[Metric]:
+        links = self._fleet.links
+        for name, (text, read) in _GAUGES.items():
+            gauge = GaugeMetricFamily(f"forebay_scheduler_{name}", text, labels=["scheduler"])
+            for link in links:
+                gauge.add_metric([link.address], read(link))
+            yield gauge
+
+        preemptions = CounterMetricFamily(
+            "forebay_scheduler_preemptions",
+            "Requests that its engine set aside for memory.",
+            labels=["scheduler"],
+        )
+        steps = CounterMetricFamily(
+            "forebay_prefill_steps", "Prefill steps of all schedulers.", labels=["mode"]
+        )
+        for link in links:
+            if link.welcome:
+                preemptions.add_metric([link.address], link.load.stats.preemptions)
+        stats = [each for link in links for each in (*link.earlier_stats.values(), link.load.stats)]
+        steps.add_metric(["graph"], sum(each.graph_prefill_steps for each in stats))
+        steps.add_metric(["eager"], sum(each.eager_prefill_steps for each in stats))
+        yield preemptions
+        yield steps

@@ -1,0 +1,77 @@
+"""What each command can be told. Each field is a flag, a config key and a FOREBAY_* variable."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from scheduler_bridge.settings import SchedulerSettings
+
+
+class StandaloneSchedulerSettings(SchedulerSettings, frozen=True, kw_only=True):
+    """`forebay scheduler`."""
+
+    bind: Annotated[str, Meta(description="Where gateways connect: ipc:///path or tcp://host:port.")]
+
+
+class GatewaySettings(SchedulerSettings, frozen=True, kw_only=True):
+    """`forebay serve`, which hands the inherited ones to the scheduler that it starts."""
+
+    scheduler: Annotated[
+        tuple[str, ...],
+        Meta(description="A running scheduler's address; repeat it for more. Default: start one."),
+    ] = ()
+    host: Annotated[str, Meta(min_length=1, description="The address to listen on.")] = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65535, description="The port to listen on; 0 picks a free one.")] = (
+        8000
+    )
+    workers: Annotated[int, Meta(ge=1, le=256, description="Gateway processes.")] = 1
+    ssl_certfile: Annotated[Path | None, Meta(description="A PEM certificate chain, to serve HTTPS.")] = None
+    ssl_keyfile: Annotated[Path | None, Meta(description="The certificate's private key.")] = None
+
+    api_key: Annotated[
+        Annotated[str, Meta(min_length=1)] | None,
+        Meta(description="One key for everybody, with admin rights."),
+    ] = None
+    api_keys_file: Annotated[
+        Path | None, Meta(description="A TOML file of named keys, reloaded when it changes.")
+    ] = None
+    allow_open_access: Annotated[bool, Meta(description="Serve beyond loopback without a key.")] = False
+
+    served_model_name: Annotated[str | None, Meta(description="The name listed. Default: --model.")] = None
+    dialect: Annotated[
+        Literal["auto", "v32", "v4", "v41", "jinja"], Meta(description="The prompt format.")
+    ] = "auto"
+    default_thinking: Annotated[
+        bool | None, Meta(description="Thinking, for requests that do not say. Default: the dialect's.")
+    ] = None
+    default_reasoning_effort: Annotated[
+        Literal["minimal", "low", "medium", "high", "xhigh", "max"],
+        Meta(description="Effort, for requests that do not say."),
+    ] = "high"
+    max_output_tokens: Annotated[
+        Annotated[int, Meta(ge=1)] | None,
+        Meta(description="A reply's length, for requests that do not say. Default: the room left."),
+    ] = None
+
+    tokenizer_backend: Annotated[
+        Literal["auto", "tokenizers"], Meta(description="`tokenizers` leaves the fast encoder out.")
+    ] = "auto"
+    shadow_check_rate: Annotated[
+        float, Meta(ge=0, le=1, description="The share of large requests that is checked the slow way.")
+    ] = 0.1
+    max_history_bytes: Annotated[
+        int, Meta(ge=0, description="Memory for resuming conversations, in each worker; 0 turns it off.")
+    ] = 256 * 2**20
+    max_body_bytes: Annotated[int, Meta(ge=1, description="A request body's size, once expanded.")] = (
+        32 * 2**20
+    )
+    client_timeout_s: Annotated[
+        float, Meta(gt=0, description="How long a client may take to send headers or a body, or to read on.")
+    ] = 60.0
+    stream_keep_alive_s: Annotated[
+        float, Meta(gt=0, description="How often a silent stream shows that it is alive.")
+    ] = 4.0
+    request_log: Annotated[
+        Literal["off", "summary", "prompts"], Meta(description="What each request's log line holds.")
+    ] = "summary"

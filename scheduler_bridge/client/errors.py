@@ -1,0 +1,11 @@
+"""Why the bridge did not take a request."""
+
+from typing import Literal
+
+Reason = Literal["full", "draining", "invalid", "unavailable"]
+
+
+class NotAccepted(Exception):
+    def __init__(self, reason: Reason, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason

@@ -1,0 +1,136 @@
+"""All of a gateway's schedulers, as one place to send requests."""
+
+import asyncio
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from scheduler_bridge import curve
+from scheduler_bridge.addresses import check_address
+from scheduler_bridge.capacity import why_full
+from scheduler_bridge.client.errors import NotAccepted
+from scheduler_bridge.client.link import Link
+from scheduler_bridge.client.routing import Router
+from scheduler_bridge.protocol import HEARTBEAT_S, EngineInfo, Ids, Output, Submit
+
+CALL_TIMEOUT_S = 30
+
+
+class Placement(NamedTuple):
+    link: Link
+    id: str
+
+
+def new_wire_id() -> str:
+    return os.urandom(16).hex()
+
+
+class Fleet:
+    def __init__(self, addresses: Sequence[str], vocabulary: str, keys_folder: Path | None = None) -> None:
+        for address in addresses:
+            check_address("--scheduler", address, keys_folder)
+        self.links: list[Link] = []
+        self.ready: list[Link] = []
+        self.info: EngineInfo | None = (
+            None  # of the ready scheduler with the longest context, or the last such
+        )
+        self.became_ready = asyncio.Event()
+        self._addresses = list(dict.fromkeys(addresses))
+        self._vocabulary = vocabulary
+        self._keys = curve.load(keys_folder, "gateway")
+        self._router = Router()
+
+    async def run(self) -> None:
+        """Connect, and keep the links alive until cancelled."""
+        self.links = [
+            Link(address, self._vocabulary, self._keys, self._review) for address in self._addresses
+        ]
+        try:
+            while True:
+                await asyncio.sleep(HEARTBEAT_S)
+                for link in self.links:
+                    link.heartbeat()
+        finally:
+            self.ready = []
+            for link in self.links:
+                link.close()
+
+    def with_room(self, owner: str, tokens: int = 1, links: list[Link] | None = None) -> list[Link]:
+        """The links that would take a request, by the load last heard. Raises NotAccepted if none would."""
+        refusal = None
+        roomy = []
+        for link in self.ready if links is None else links:
+            assert link.welcome
+            if full := why_full(link.welcome.limits, link.load, owner, tokens):
+                refusal = full
+            else:
+                roomy.append(link)
+        if roomy:
+            return roomy
+        raise NotAccepted("full", refusal) if refusal else NotAccepted("unavailable", self.why_unready())
+
+    def why_unready(self) -> str:
+        problems = {link.problem or "it is draining" for link in self.links if not link.ready}
+        return f"no scheduler is ready for this request ({'; '.join(sorted(problems)) or 'none fits it'})"
+
+    async def place(
+        self,
+        request: Submit,
+        ids: Ids,
+        deliver: Callable[[Output], None],
+        conversation: str | None = None,
+        suits: Callable[[Link], bool] = lambda link: True,
+    ) -> Placement:
+        """Offer a request to each fitting scheduler in turn, under a new wire id, until one accepts."""
+        fitting = [
+            link
+            for link in self.ready
+            if link.welcome and len(ids) <= link.welcome.info.max_prompt_tokens and suits(link)
+        ]
+        links = self.with_room(request.owner, len(ids), fitting)
+        refusal = None
+        for link, routed in await self._router.routes(links, request, ids, conversation):
+            if link.welcome is None:
+                continue
+            offer = _fit(routed, link.welcome.info.context_length - len(ids))
+            try:
+                await link.submit(offer, ids, deliver)
+            except NotAccepted as error:
+                if error.reason == "invalid":
+                    raise
+                # A scheduler that dies before its verdict may have died of this request.
+                if refusal and refusal.reason == error.reason == "unavailable":
+                    break
+                refusal = error
+            else:
+                return Placement(link, offer.id)
+        raise refusal or NotAccepted("unavailable", self.why_unready())
+
+    async def call(self, method: str, **arguments: Any) -> list[Any]:
+        """Ask every connected scheduler, draining ones too."""
+        links = [link for link in self.links if link.welcome]
+        if not links:
+            raise NotAccepted("unavailable", self.why_unready())
+        try:
+            async with asyncio.timeout(CALL_TIMEOUT_S):
+                return await asyncio.gather(*(link.call(method, **arguments) for link in links))
+        except TimeoutError:
+            raise NotAccepted(
+                "unavailable", f"a scheduler did not answer within {CALL_TIMEOUT_S} s"
+            ) from None
+
+    def _review(self) -> None:
+        self.ready = [link for link in self.links if link.ready]
+        if infos := [link.welcome.info for link in self.ready if link.welcome]:
+            self.info = max(infos, key=lambda info: info.max_prompt_tokens)
+            self.became_ready.set()
+
+
+def _fit(request: Submit, room: int) -> Submit:
+    sampling = request.sampling
+    if sampling.max_tokens > room:
+        sampling = replace(sampling, max_tokens=room, min_tokens=min(sampling.min_tokens, room))
+    return replace(request, id=new_wire_id(), sampling=sampling)

@@ -1,0 +1,105 @@
+"""The simulated engine's loop. A step prefills one chunk and gives every decoding request a token."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from scheduler_bridge.engines.interface import Cancel, Channel, Flush, Start, Stop
+from scheduler_bridge.engines.sim.cache import BlockCache
+from scheduler_bridge.engines.sim.replies import Replies
+from scheduler_bridge.model_files import ModelFiles
+from scheduler_bridge.protocol import Constraint, EngineInfo, EngineStats, Finish, Logprobs, Output, Sampling
+from scheduler_bridge.settings import SchedulerSettings
+
+DEFAULT_CACHE_TOKENS = 32 * 2**20
+DEFAULT_CHUNK_TOKENS = 8192
+
+
+@dataclass(slots=True)
+class _Request:
+    sampling: Sampling
+    reply: Iterator[int]
+    cached_tokens: int
+    to_prefill: int
+    generated: int = 0
+
+
+class Sim:
+    def __init__(self, settings: SchedulerSettings, files: ModelFiles) -> None:
+        context_length = settings.context_length or files.context_length
+        self.info = EngineInfo(
+            engine="sim",
+            context_length=context_length,
+            max_prompt_tokens=context_length - 1,
+            vocab_size=files.vocab_size,
+            graph_max_context=settings.cuda_graph_prefill_max_context,
+            capabilities=frozenset({"constraints", "thinking_budget", "exact_resume"}),
+        )
+        self._settings = settings
+        self._eos_ids = files.eos_ids
+        self._replies = Replies(files, settings.sim_replies)
+        self._cache = BlockCache(settings.cache_tokens or DEFAULT_CACHE_TOKENS)
+        self._requests: dict[str, _Request] = {}
+
+    def check(self, constraint: Constraint) -> None:
+        """Constraints are accepted, and not enforced."""
+
+    def run(self, channel: Channel) -> None:
+        while True:
+            channel.stats = EngineStats(self._cache.used_tokens, self._cache.capacity_tokens)
+            for command in channel.receive(0 if self._requests else None):
+                match command:
+                    case Start(request, ids):
+                        cached = self._cache.visit(ids, request.cache_salt)
+                        reply = self._replies.reply_to(ids, request.resumed)
+                        self._requests[request.id] = _Request(
+                            request.sampling, reply, cached, len(ids) - cached
+                        )
+                    case Cancel(request_id):
+                        self._requests.pop(request_id, None)
+                    case Flush(done):
+                        self._cache.clear()
+                        done.set_result(True)
+                    case Stop():
+                        return
+            if self._requests:
+                if cost_s := self._prefill() + self._settings.sim_token_ms / 1000:
+                    time.sleep(cost_s)
+                ready = [pair for pair in self._requests.items() if not pair[1].to_prefill]
+                channel.send([self._decode(request_id, request) for request_id, request in ready])
+
+    def _prefill(self) -> float:
+        """Advance the oldest prompts by one chunk, and return what that costs in seconds."""
+        speed = self._settings.sim_prefill_tokens_per_s
+        chunk = self._settings.chunked_prefill_size or DEFAULT_CHUNK_TOKENS
+        done = 0
+        for request in self._requests.values():
+            tokens = min(request.to_prefill, chunk - done) if speed else request.to_prefill
+            request.to_prefill -= tokens
+            done += tokens
+        return done / speed if speed else 0.0
+
+    def _decode(self, request_id: str, request: _Request) -> Output:
+        sampling, token = request.sampling, next(request.reply)
+        request.generated += 1
+        stops = token in sampling.stop_ids or (token in self._eos_ids and not sampling.ignore_eos)
+        finish: Finish | None = None
+        if stops and request.generated > sampling.min_tokens:
+            finish = "stop"
+        elif request.generated == sampling.max_tokens:
+            finish = "length"
+        if finish:
+            del self._requests[request_id]
+        cached = request.cached_tokens if request.generated == 1 else None
+        logprobs = [] if sampling.top_logprobs is None else [self._logprobs(token, sampling)]
+        return Output(request_id, [token], finish, cached, logprobs)
+
+    def _logprobs(self, token: int, sampling: Sampling) -> Logprobs:
+        """Made up: the chosen id has half the probability, and each id after it half of what is left."""
+
+        def logprob(other: int) -> float:
+            return -0.693 * (1 + (other - token) % self.info.vocab_size)
+
+        top = [(token + rank) % self.info.vocab_size for rank in range(sampling.top_logprobs or 0)]
+        scored = [[(each, logprob(each)) for each in ids] for ids in (top, sampling.logprob_ids)]
+        return Logprobs(logprob(token), *scored)
