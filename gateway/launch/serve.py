@@ -86,7 +86,7 @@ def _listen(settings: GatewaySettings) -> socket.socket:
     host, port = settings.host, settings.port
     if not (is_loopback(host) or settings.api_key or settings.api_keys_file or settings.allow_open_access):
         raise StartupError(
-            f"--host {host} reaches beyond this machine: set --api-key, --api-keys-file or --allow-open-access"
+            f"--host {host} is not loopback: set --api-key, --api-keys-file or --allow-open-access"
         )
     try:
         listener = socket.create_server(
