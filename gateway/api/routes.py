@@ -9,8 +9,13 @@ from gateway.api.chat.endpoint import chat
 from gateway.api.chat.request import ChatRequest
 from gateway.api.completions import complete
 from gateway.api.conversation import render
+from gateway.api.messages.endpoint import count_tokens, messages
+from gateway.api.messages.request import MessagesRequest
+from gateway.api.messages.writer import error_body as messages_error
 from gateway.api.native import control, tokenize
 from gateway.api.native.generate import generate
+from gateway.api.responses.endpoint import responses
+from gateway.api.responses.request import ResponsesRequest
 from gateway.errors import RequestError
 from gateway.http.exchange import Exchange, Response
 from gateway.services import Services
@@ -29,6 +34,11 @@ class Route(NamedTuple):
 ROUTES = {
     "/v1/chat/completions": Route(chat, generates=True),
     "/v1/chat/completions/render": Route(partial(render, ChatRequest)),
+    "/v1/responses": Route(responses, generates=True),
+    "/v1/responses/render": Route(partial(render, ResponsesRequest)),
+    "/v1/messages": Route(messages, generates=True, error_body=messages_error),
+    "/v1/messages/count_tokens": Route(count_tokens, error_body=messages_error),
+    "/v1/messages/render": Route(partial(render, MessagesRequest), error_body=messages_error),
     "/v1/completions": Route(complete, generates=True),
     "/v1/models": Route(operations.models, GET),
     "/v1/models/{model}": Route(operations.model, GET),

@@ -1,0 +1,53 @@
+"""The parts of a reply as a response's output items, which a client sends back as they are."""
+
+from typing import Any
+
+import msgspec
+
+from gateway.generation.choice import Part
+from gateway.prompt.conversation import Tool
+
+Json = dict[str, Any]
+
+
+def content_part(part: Part) -> Json:
+    if part.kind == "thought":
+        return {"type": "reasoning_text", "text": part.text}
+    return {"type": "output_text", "text": part.text, "annotations": [], "logprobs": []}
+
+
+def output_item(part: Part, key: str, status: str, tool: Tool | None) -> Json:
+    """`key` makes the ids unique across a conversation. `tool` is a call's, if it was declared."""
+    if part.kind != "call":
+        content = [content_part(part)] if part.pieces else []
+        if part.kind == "thought":
+            # Codex loses a reasoning item that has no `summary`.
+            return {
+                "type": "reasoning",
+                "id": f"rs_{key}",
+                "status": status,
+                "summary": [],
+                "content": content,
+            }
+        return {
+            "type": "message",
+            "id": f"msg_{key}",
+            "status": status,
+            "role": "assistant",
+            "content": content,
+        }
+
+    call: Json = {"status": status, "call_id": f"call_{key}", "name": tool.name if tool else part.name}
+    if tool and tool.namespace:
+        call["namespace"] = tool.namespace
+    if tool and tool.custom:
+        text = _free_text(part.text) if part.closed else ""
+        return {"type": "custom_tool_call", "id": f"ctc_{key}", **call, "input": text}
+    return {"type": "function_call", "id": f"fc_{key}", **call, "arguments": part.text}
+
+
+def _free_text(arguments: str) -> str:
+    """A custom tool's one string, even if the model gave it another name than `input`."""
+    values = msgspec.json.decode(arguments, type=dict[str, Any])
+    text = values.get("input", next(iter(values.values())) if len(values) == 1 else None)
+    return text if isinstance(text, str) else arguments
