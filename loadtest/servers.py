@@ -106,7 +106,7 @@ def serve(
         if wait:
             server.address = server.wait_for_log(r"Forebay is ready at (\S+) ")[1]
         else:
-            wait_until(lambda: server.process.poll() is not None or _answers(server.url), START_TIMEOUT_S)
+            wait_until(lambda: server.process.poll() is not None or answers(server.url), START_TIMEOUT_S)
         yield server
 
 
@@ -127,7 +127,7 @@ def scheduler(
             yield running
 
 
-def _answers(url: str) -> bool:
+def answers(url: str) -> bool:
     try:
         return httpx.get(f"{url}/health", verify=False).is_success
     except httpx.TransportError:

@@ -60,7 +60,7 @@ class CompletionRequest(SamplingFields, kw_only=True):
         if (asked := self.response_format) is None:
             return None
         wanted = read_format(asked.type, (asked.json_schema or asked).schema, "response_format")
-        return wanted and schema_constraint(wanted.schema or {"type": "object"}, "response_format")
+        return schema_constraint(wanted.schema or {"type": "object"}, "response_format") if wanted else None
 
 
 _decode = msgspec.json.Decoder(CompletionRequest).decode

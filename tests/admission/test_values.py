@@ -1,0 +1,32 @@
+import json
+import random
+
+import pytest
+
+from gateway.admission import values
+from gateway.admission.values import Values, count_values
+from gateway.api.decoding import mend_surrogates
+from gateway.errors import BodyTooLarge
+
+
+def test_only_marks_outside_strings_count_wherever_a_slice_ends(monkeypatch):
+    rng = random.Random(0)
+    for _ in range(300):
+        monkeypatch.setattr(values, "SLICE_BYTES", rng.randint(1, 9))
+        rows = [
+            ["[{," + "".join(rng.choices(['"', "\\", ",", "[", "é"], k=6))] for _ in range(rng.randint(2, 6))
+        ]
+        body, true = json.dumps(rows).encode(), Values(len(rows) - 1, len(rows) + 1)
+        assert count_values(body, true) == true
+        with pytest.raises(BodyTooLarge, match=f"more than {true.commas - 1} JSON values"):
+            count_values(body, Values(true.commas - 1, true.containers))
+
+
+def test_mending_replaces_exactly_the_lone_surrogates_and_moves_no_byte():
+    rng = random.Random(0)
+    for _ in range(2000):
+        text = "".join(rng.choices(["\ud83e", "\udd14", "\\", "ud83e", "a"], k=rng.randrange(7)))
+        body = json.dumps(text).encode()
+        mended = mend_surrogates(body)
+        assert len(mended) == len(body)
+        assert json.loads(mended) == text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

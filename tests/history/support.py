@@ -1,0 +1,45 @@
+import json
+
+from gateway.api.chat.request import ChatRequest
+from gateway.api.messages.request import MessagesRequest
+from gateway.api.responses.request import ResponsesRequest
+from gateway.errors import RequestError
+from gateway.history.compiler import Compiler
+from gateway.history.memory import Memory
+from gateway.observe.record import Record
+from gateway.prompt.conversation import Defaults
+from gateway.prompt.template import load_template
+from gateway.tokens.shadow import Shadow
+from loadtest.v4_folder import v4_folder
+from scheduler_bridge.model_files import ModelFiles
+
+FILES = ModelFiles(v4_folder("v41"))  # its tokenizer has every dialect's tokens
+KINDS = {
+    "/v1/chat/completions": ChatRequest,
+    "/v1/messages": MessagesRequest,
+    "/v1/responses": ResponsesRequest,
+}
+NO_SHADOW = Shadow(0, lambda kind, matched: None)
+
+
+class Gateway:
+    """The way from a body to ids, with a memory of its own."""
+
+    def __init__(self, encoder, dialect="v4", max_bytes=2**26, shadow=NO_SHADOW):
+        self.memory = Memory(max_bytes)
+        self.template = load_template(FILES, dialect)
+        self._compiler = Compiler(self.template, Defaults(thinking=True), encoder, self.memory, shadow)
+        self.record = None
+
+    async def send(self, body, path="/v1/chat/completions", owner="a", limit=2**20):
+        """All that the rest of the gateway learns from a body."""
+        data = body if isinstance(body, bytes) else json.dumps(body).encode()
+        self.record = Record("test")
+        try:
+            got = await self._compiler.compile(
+                KINDS[path], data, self.record, owner=owner, limit=limit, remember=True
+            )
+            options = got.setup, got.request.sampling(), got.request.stream, got.in_reasoning, got.in_block
+        except RequestError as error:
+            return type(error), str(error)
+        return got.ids.tolist(), options

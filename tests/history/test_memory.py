@@ -1,0 +1,138 @@
+import copy
+import threading
+
+import pytest
+
+from gateway.errors import BodyTooLarge
+from gateway.history import compiler
+from gateway.observe.record import Divergence
+from gateway.tokens.shadow import Shadow
+from loadtest.workload import agent_body, next_turn
+from tests.history.support import Gateway
+
+BODY = agent_body(60_000, 12)
+
+
+def titled(title):
+    """Conversations that differ only in a few early bytes."""
+    body = copy.deepcopy(BODY)
+    body["messages"][1]["content"] += title
+    body["messages"][2]["tool_calls"][0]["id"] += title
+    return body
+
+
+async def test_growing_conversation_holds_one_entry(encoder):
+    gateway, body = Gateway(encoder), BODY
+    await gateway.send(body)
+    first_size = gateway.memory.used_bytes
+    for seed in range(5):
+        await gateway.send(body := next_turn(body, seed=seed))
+        assert gateway.record.resumed and gateway.record.divergence is None
+    assert gateway.memory.used_bytes < 1.5 * first_size
+
+
+async def test_one_key_never_resumes_from_anothers_history(encoder):
+    gateway = Gateway(encoder)
+    await gateway.send(BODY, owner="alice")
+    await gateway.send(next_turn(BODY), owner="bob")
+    assert not gateway.record.resumed and gateway.record.divergence is None
+
+
+@pytest.mark.parametrize(("max_bytes", "all_resume"), [(2**26, True), (500_000, False)])
+async def test_lookalike_conversations_all_resume_within_the_bound(encoder, max_bytes, all_resume):
+    gateway, bodies = Gateway(encoder, max_bytes=max_bytes), [titled(f"{n:02}") for n in range(12)]
+    for body in bodies:
+        await gateway.send(body)
+        assert gateway.record.divergence is None
+    for body in bodies:
+        await gateway.send(next_turn(body))
+        assert gateway.record.resumed == all_resume
+        assert 0 < gateway.memory.used_bytes <= max_bytes
+
+
+async def test_parent_and_fork_both_go_on(encoder):
+    gateway = Gateway(encoder)
+    await gateway.send(BODY)
+    branches = [BODY, BODY | {"messages": BODY["messages"][:10]}]
+    for seed in range(3):
+        for index, body in enumerate(branches):
+            branches[index] = next_turn(body, seed=seed + 10 * index)
+            await gateway.send(branches[index])
+            assert gateway.record.resumed
+            assert seed == 0 or gateway.record.divergence is None
+
+
+def edit_tool(body):
+    body["tools"][3]["function"]["description"] += "!"
+
+
+def edit_message(index):
+    def edit(body):
+        body["messages"][index]["content"] = "Today is Friday. " + body["messages"][index]["content"]
+
+    return edit
+
+
+@pytest.mark.parametrize(
+    ("edit", "at", "index"),
+    [
+        (edit_tool, "tools", 3),
+        (edit_message(0), "system", 0),
+        (edit_message(1), "message", 1),
+        (edit_message(3), "message", 3),
+        (edit_message(14), "message", 14),
+        (lambda body: body.update(reasoning_effort="max"), "settings", None),
+    ],
+)
+async def test_divergence_says_where_and_how_many_tokens(encoder, edit, at, index):
+    gateway, changed = Gateway(encoder), next_turn(copy.deepcopy(BODY))
+    edit(changed)
+    (old, _), (new, _) = await gateway.send(BODY), await gateway.send(changed)
+    same = next(position for position, (a, b) in enumerate(zip(old, new, strict=False)) if a != b)
+    assert gateway.record.divergence == Divergence(at, index, len(old) - same)
+
+
+async def test_limit_on_json_values_counts_the_known_messages_too(encoder, monkeypatch):
+    gateway, body = Gateway(encoder), BODY
+    monkeypatch.setattr(compiler, "CONVERSATION_LIMIT", compiler.Values(commas=10**6, containers=260))
+    for seed in range(30):
+        body = next_turn(body, chars=800, seed=seed)
+        outcome = await gateway.send(body)
+        assert outcome == await Gateway(encoder, max_bytes=0).send(body)
+    assert outcome[0] is BodyTooLarge
+
+
+@pytest.mark.parametrize("is_broken", [False, True])
+async def test_shadow_check_turns_resuming_off_only_on_a_mismatch(encoder, monkeypatch, is_broken):
+    results, checked = [], threading.Event()
+    gateway = Gateway(encoder, shadow=Shadow(1, lambda *result: (results.append(result), checked.set())))
+    await gateway.send(BODY)
+    if is_broken:
+        monkeypatch.setattr(compiler, "common_length", lambda old, new: len(old))
+    body = next_turn(copy.deepcopy(BODY))
+    body["messages"][-3]["content"] = (
+        body["messages"][-3]["content"][:-50] + body["messages"][-3]["content"][-50:].upper()
+    )
+    await gateway.send(body)
+    assert checked.wait(60)
+    assert results == [("history", not is_broken)]
+    await gateway.send(next_turn(body))
+    assert gateway.record.resumed != is_broken
+
+
+def test_divergence_is_logged_and_counted_without_its_text(v4_gateway, v4_http):
+    def send(body):
+        return v4_gateway.record(v4_http.post("/v1/chat/completions", json=body).headers["x-request-id"])
+
+    body = next_turn(titled("served"))
+    before = v4_gateway.metric("forebay_prefix_diverged_tokens_total", at="message")
+    send(titled("served"))
+    assert send(body)["resumed"]
+    body["messages"][9]["content"] = "a secret edit"
+    divergence = send(body)["divergence"]
+    assert (divergence["at"], divergence["index"]) == ("message", 9)
+    assert (
+        v4_gateway.metric("forebay_prefix_diverged_tokens_total", at="message")
+        == before + divergence["lost_tokens"]
+    )
+    assert "secret" not in v4_gateway.log()
