@@ -2,12 +2,16 @@
 
 import ipaddress
 import os
+import re
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import zmq
 
 from scheduler_bridge.errors import StartupError
+
+_TCP = re.compile(
+    r"tcp://(?:\[(?P<ipv6>[\da-fA-F:.]+)\]|(?P<host>[^\W_][\w.-]*)):(?P<port>\d{1,5})", re.ASCII
+)
 
 
 def is_loopback(host: str) -> bool:
@@ -18,7 +22,7 @@ def is_loopback(host: str) -> bool:
 
 
 def ipc_path(address: str) -> Path | None:
-    return Path(address.removeprefix("ipc://")) if address.startswith("ipc://") else None
+    return Path(address.removeprefix("ipc://")) if re.fullmatch("ipc://.+", address) else None
 
 
 def check_address(flag: str, address: str, keys: Path | None) -> None:
@@ -26,14 +30,10 @@ def check_address(flag: str, address: str, keys: Path | None) -> None:
         if len(os.fsencode(path)) > zmq.IPC_PATH_MAX_LEN:
             raise StartupError(f"{flag} {address}: an ipc path may have at most {zmq.IPC_PATH_MAX_LEN} bytes")
         return
-    try:
-        url = urlsplit(address)
-        host = url.hostname if url.scheme == "tcp" and url.port else None
-    except ValueError:
-        host = None
-    if not host:
+    tcp = _TCP.fullmatch(address)
+    if not tcp or not 0 < int(tcp["port"]) < 2**16:
         raise StartupError(f"{flag} {address}: write ipc:///path/to/socket or tcp://host:port")
-    if keys is None and not is_loopback(host):
+    if keys is None and not is_loopback(tcp["ipv6"] or tcp["host"]):
         raise StartupError(
             f"{flag} {address} reaches beyond loopback: make keys with `forebay keygen FOLDER`, "
             "and give --bridge-keys FOLDER to both ends"

@@ -17,7 +17,7 @@ Unknown keys and messages are ignored and new features are capabilities, so that
 release apart work together. `VERSIONS` changes only when that is not enough.
 """
 
-from typing import Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 import msgspec
 import numpy as np
@@ -26,9 +26,12 @@ from numpy.typing import NDArray
 VERSIONS = (1,)
 HEARTBEAT_S = 1.0
 SILENCE_LIMIT_S = 6.0
+MAX_REPORTED_ENDS = 64
 
 ID_DTYPE = np.dtype("<u4")
 Ids: TypeAlias = NDArray[np.uint32]
+Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0)]
+PromptEnd: TypeAlias = tuple[int, int]  # a prompt's length, and a digest of its ids past its last rung
 
 # `constraints`      enforces `Submit.constraint`
 # `thinking_budget`  enforces `Reasoning.budget`
@@ -80,7 +83,8 @@ class EngineInfo(Data, frozen=True):
     context_length: int  # prompt and output together
     max_prompt_tokens: int
     vocab_size: int
-    ranks: int = 1  # data-parallel replicas, each with a prefix cache of its own
+    # Data-parallel replicas, each with a prefix cache of its own.
+    ranks: Annotated[int, msgspec.Meta(ge=1, le=4096)] = 1
     graph_max_context: int | None = None  # longer contexts prefill eagerly; None without graphs
     capabilities: frozenset[str] = frozenset()
     details: dict[str, Any] = {}  # shown as they are in /server_info
@@ -114,11 +118,31 @@ class Output(Data, frozen=True):
     """What one step added to one request."""
 
     id: str
-    ids: list[int] = []  # new ids only; the id that stopped the reply is included
+    # New ids only; the id that stopped the reply is included.
+    ids: list[Annotated[int, msgspec.Meta(ge=0, lt=2**32)]] = []
     finish: Finish | None = None
     cached_tokens: int | None = None  # in the first output
     logprobs: list[Logprobs] = []  # one for each of `ids`, if asked for
     error: str = ""  # with the finish "error"
+
+
+class Trail(Data, frozen=True):
+    """What a prompt is recognised by. See `ladder`."""
+
+    rungs: list[int]
+    conversation: int | None = None  # a digest of the owner and of the agent's conversation header
+
+
+class RankReport(Data, frozen=True):
+    """One rank's part of the answer to a survey."""
+
+    matched_tokens: Count = 0  # the position of the trail's highest rung that it knows
+    forks: Count = 0  # conversations that branched off at that rung
+    ends: Annotated[list[PromptEnd], msgspec.Meta(max_length=MAX_REPORTED_ENDS)] = []  # just past it
+    named: bool = False  # it has seen the trail's conversation
+    conversations: Count = 0
+    requests: Count = 0
+    backlog_tokens: Count = 0
 
 
 class Message(Data, frozen=True, tag=str.lower):
@@ -144,6 +168,7 @@ class Submit(Message, frozen=True, kw_only=True):
     # How many of the last ids another scheduler generated. `max_tokens`, `min_tokens` and
     # `reasoning` already describe what is left.
     resumed: int = 0
+    trail: Trail | None = None  # absent when the gateway never has a choice of place
 
 
 class Abort(Message, frozen=True):
@@ -151,8 +176,15 @@ class Abort(Message, frozen=True):
 
 
 class Call(Message, frozen=True):
+    """The methods, and the value of their result:
+
+    flush_cache            whether it was possible
+    abort(owner, label)    how many requests ended; without `label`, all of the owner's do
+    survey(trail)          a `RankReport` for each rank
+    """
+
     id: str
-    method: str  # "flush_cache", or "abort" with `owner` and, unless all are meant, `label`
+    method: str
     arguments: dict[str, Any] = {}
 
 

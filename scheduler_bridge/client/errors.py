@@ -9,3 +9,10 @@ class NotAccepted(Exception):
     def __init__(self, reason: Reason, message: str) -> None:
         super().__init__(message)
         self.reason = reason
+
+
+class Lost(NotAccepted):
+    """A scheduler died with the request in its hands, and so perhaps because of it."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__("unavailable", message)

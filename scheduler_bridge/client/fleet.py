@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from scheduler_bridge import curve
 from scheduler_bridge.addresses import check_address
 from scheduler_bridge.capacity import why_full
-from scheduler_bridge.client.errors import NotAccepted
+from scheduler_bridge.client.errors import Lost, NotAccepted
 from scheduler_bridge.client.link import Link
 from scheduler_bridge.client.routing import Router
 from scheduler_bridge.protocol import HEARTBEAT_S, EngineInfo, Ids, Output, Submit
@@ -22,6 +22,7 @@ CALL_TIMEOUT_S = 30
 class Placement(NamedTuple):
     link: Link
     id: str
+    context_length: int
 
 
 def new_wire_id() -> str:
@@ -34,14 +35,13 @@ class Fleet:
             check_address("--scheduler", address, keys_folder)
         self.links: list[Link] = []
         self.ready: list[Link] = []
-        self.info: EngineInfo | None = (
-            None  # of the ready scheduler with the longest context, or the last such
-        )
+        # Of the ready scheduler with the longest context, or of the last such.
+        self.info: EngineInfo | None = None
         self.became_ready = asyncio.Event()
         self._addresses = list(dict.fromkeys(addresses))
         self._vocabulary = vocabulary
         self._keys = curve.load(keys_folder, "gateway")
-        self._router = Router()
+        self.router = Router(len(self._addresses))
 
     async def run(self) -> None:
         """Connect, and keep the links alive until cancelled."""
@@ -84,29 +84,34 @@ class Fleet:
         conversation: str | None = None,
         suits: Callable[[Link], bool] = lambda link: True,
     ) -> Placement:
-        """Offer a request to each fitting scheduler in turn, under a new wire id, until one accepts."""
+        """Offer a request to each fitting scheduler in turn, under a new wire id, until one accepts.
+
+        `Lost` ends the search, so that the caller can bound how many schedulers a request takes down.
+        """
         fitting = [
             link
             for link in self.ready
             if link.welcome and len(ids) <= link.welcome.info.max_prompt_tokens and suits(link)
         ]
+        if request.constraint or request.reasoning:
+            # If none is able, one of them says why.
+            fitting = [link for link in fitting if _is_able(link, request)] or fitting
         links = self.with_room(request.owner, len(ids), fitting)
         refusal = None
-        for link, routed in await self._router.routes(links, request, ids, conversation):
+        for link, routed in await self.router.routes(links, request, ids, conversation):
             if link.welcome is None:
                 continue
-            offer = _fit(routed, link.welcome.info.context_length - len(ids))
+            context_length = link.welcome.info.context_length
+            offer = _fit(routed, context_length - len(ids))
             try:
                 await link.submit(offer, ids, deliver)
             except NotAccepted as error:
-                if error.reason == "invalid":
+                if error.reason == "invalid" or isinstance(error, Lost):
                     raise
-                # A scheduler that dies before its verdict may have died of this request.
-                if refusal and refusal.reason == error.reason == "unavailable":
-                    break
-                refusal = error
+                # "Full" is the refusal that waiting can mend.
+                refusal = refusal if refusal and refusal.reason == "full" else error
             else:
-                return Placement(link, offer.id)
+                return Placement(link, offer.id, context_length)
         raise refusal or NotAccepted("unavailable", self.why_unready())
 
     async def call(self, method: str, **arguments: Any) -> list[Any]:
@@ -127,6 +132,13 @@ class Fleet:
         if infos := [link.welcome.info for link in self.ready if link.welcome]:
             self.info = max(infos, key=lambda info: info.max_prompt_tokens)
             self.became_ready.set()
+
+
+def _is_able(link: Link, request: Submit) -> bool:
+    needs = {"constraints"} if request.constraint else set()
+    if request.reasoning and request.reasoning.budget is not None:
+        needs.add("thinking_budget")
+    return link.welcome is not None and needs <= link.welcome.info.capabilities
 
 
 def _fit(request: Submit, room: int) -> Submit:

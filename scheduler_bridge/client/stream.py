@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from msgspec.structs import replace
 
-from scheduler_bridge.client.errors import NotAccepted
+from scheduler_bridge.client.errors import Lost, NotAccepted
 from scheduler_bridge.client.fleet import Fleet, Placement
 from scheduler_bridge.client.link import Link
 from scheduler_bridge.protocol import ID_DTYPE, Ids, Output, Submit
@@ -16,7 +16,7 @@ from scheduler_bridge.protocol import ID_DTYPE, Ids, Output, Submit
 logger = logging.getLogger("forebay.bridge")
 
 # A request that kills engines can take two schedulers with it, and no more.
-MAX_MOVES = 1
+MAX_FAILURES = 2
 # The survivors are at their fullest just after a death, so a move waits this long for room.
 MOVE_PATIENCE_S = 8.0
 MOVE_RETRY_S = 0.05
@@ -53,11 +53,12 @@ class Stream:
         self._conversation = conversation
         self._generated = array("I")
         self._mover: asyncio.Task[None] | None = None
-        self._failure: Output | None = None
+        self._failures = 0
+        self._early_end: Output | None = None
 
     async def open(self) -> None:
         """Await a scheduler's acceptance, or raise NotAccepted."""
-        self._settle(await self._fleet.place(self._request, self._ids, self._receive, self._conversation))
+        await self._place(self._request, self._ids, lambda link: True)
 
     def close(self) -> None:
         """Free the scheduler's place. It never waits, so it is safe in a cancelled scope."""
@@ -67,45 +68,66 @@ class Stream:
         if self.placement:
             self.placement.link.abort(self.placement.id)
 
-    def _receive(self, output: Output) -> None:
-        if output.finish == "error":
-            self._failure = output
-            self._consider_moving()
-        elif self._deliver:
-            self._generated.extend(output.ids)
-            self._deliver(output)
+    async def _place(self, request: Submit, ids: Ids, suits: Callable[[Link], bool]) -> None:
+        while True:
+            try:
+                self.placement = await self._fleet.place(
+                    request, ids, self._receive, self._conversation, suits
+                )
+            except Lost:
+                self._failures += 1
+                if self._failures >= MAX_FAILURES:
+                    raise
+            else:
+                self._consider_moving()
+                return
 
-    def _settle(self, placement: Placement) -> None:
-        self.placement = placement
+    def _receive(self, output: Output) -> None:
+        if self._deliver is None:
+            return
+        if output.finish != "error":
+            self._generated.extend(output.ids)
+            if output.finish != "length" or len(self._generated) >= self._request.sampling.max_tokens:
+                self._deliver(output)
+                return
+            # This scheduler's context is used up, but another's may be longer.
+            self._deliver(replace(output, finish=None))
+            output = Output(output.id, finish="length")
+        self._early_end = output
         self._consider_moving()
 
     def _consider_moving(self) -> None:
-        # A failure can overtake the task that awaits the verdict: it is handled once both are in.
-        if self._deliver and self._failure and self.placement and self._failure.id == self.placement.id:
-            failure, self._failure = self._failure, None
-            if self.moves < MAX_MOVES:
-                self.moves += 1
-                self._mover = asyncio.create_task(self._move(self.placement.link, failure))
+        # An end can overtake the task that awaits the verdict: it is handled once both are in.
+        end, placement = self._early_end, self.placement
+        if self._deliver and end and placement and end.id == placement.id:
+            self._early_end = None
+            # A scheduler that was told to shut down says nothing about the request.
+            self._failures += end.finish == "error" and not placement.link.draining
+            if self._failures < MAX_FAILURES:
+                self._mover = asyncio.create_task(self._move(placement, end))
             else:
-                self._deliver(failure)
+                self._deliver(end)
 
-    async def _move(self, failed: Link, failure: Output) -> None:
+    async def _move(self, old: Placement, end: Output) -> None:
+        """Go on elsewhere, or else deliver `end`."""
         request = remainder(self._request, self._generated)
         ids = np.concatenate([self._ids, np.array(self._generated, ID_DTYPE)])
         # A grammar that starts afresh in the middle of a reply would garble it.
         needs_replay = bool(request.constraint and request.resumed and not request.reasoning)
+        too_short = old.context_length if end.finish == "length" else 0
 
         def suits(link: Link) -> bool:
             assert link.welcome
-            return link is not failed and (
-                not needs_replay or "exact_resume" in link.welcome.info.capabilities
-            )
+            info = link.welcome.info
+            can_resume = not needs_replay or "exact_resume" in info.capabilities
+            return link is not old.link and can_resume and info.context_length > too_short
 
         loop = asyncio.get_running_loop()
         deadline = loop.time() + MOVE_PATIENCE_S
         while True:
             try:
-                self._settle(await self._fleet.place(request, ids, self._receive, self._conversation, suits))
+                await self._place(request, ids, suits)
+                self.moves += 1
                 return
             except NotAccepted as error:
                 if error.reason != "full" or loop.time() > deadline:
@@ -113,4 +135,4 @@ class Stream:
                     break
             await asyncio.sleep(MOVE_RETRY_S)
         if self._deliver:
-            self._deliver(failure)
+            self._deliver(end)

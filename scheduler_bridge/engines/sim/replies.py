@@ -50,8 +50,8 @@ class Replies:
         prompt, said = ids[: len(ids) - resumed], ids[len(ids) - resumed :].tolist()
         scripted: list[int] = []
         if self._script:
-            begun = (reply for reply in self._script if said and reply[:resumed] == said)
-            scripted = next(begun, None) or next(self._turns)
+            begun = [reply for reply in self._script if said and reply[:resumed] == said[: len(reply)]]
+            scripted = begun[0] if begun else next(self._turns)
         return itertools.islice(itertools.chain(scripted, self._filler_for(prompt)), resumed, None)
 
     def _filler_for(self, prompt: Ids) -> Iterator[int]:

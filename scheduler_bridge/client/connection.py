@@ -1,0 +1,46 @@
+"""A gateway's socket to one scheduler. It keeps dialling, and says how each attempt went."""
+
+import uuid
+from collections.abc import Callable
+from typing import Literal
+
+import zmq
+from zmq.utils.monitor import parse_monitor_message
+
+from scheduler_bridge import curve
+from scheduler_bridge.wire import Wire, new_socket
+
+Event = Literal["connected", "refused", "closed"]
+_EVENTS: dict[int, Event] = {
+    zmq.EVENT_HANDSHAKE_SUCCEEDED: "connected",
+    zmq.EVENT_HANDSHAKE_FAILED_AUTH: "refused",
+    zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL: "refused",
+    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL: "refused",
+    zmq.EVENT_DISCONNECTED: "closed",
+}
+
+
+class Connection(Wire):
+    def __init__(
+        self,
+        address: str,
+        keys: curve.Keys | None,
+        on_message: Callable[[list[zmq.Frame]], None],
+        on_event: Callable[[Event], None],
+    ) -> None:
+        socket = new_socket(zmq.DEALER)
+        socket.immediate = True  # or what we send while it is down would reach its successor
+        socket.ipv6 = "[" in address
+        if keys:
+            curve.protect_gateway(socket, keys)
+        self._monitor = Wire(
+            socket.get_monitor_socket(sum(_EVENTS), f"inproc://{uuid.uuid4().hex}"),
+            lambda frames: on_event(_EVENTS[parse_monitor_message([each.bytes for each in frames])["event"]]),
+        )
+        super().__init__(socket, on_message)
+        socket.connect(address)
+
+    def close(self, linger_ms: int = 0) -> None:
+        self._socket.disable_monitor()
+        self._monitor.close()
+        super().close(linger_ms)

@@ -1,0 +1,41 @@
+"""What a scheduler tells gateways about its ranks, so that they can route without sharing anything."""
+
+import time
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from scheduler_bridge.ladder import POSITIONS, rung_count
+from scheduler_bridge.protocol import RankReport, Trail
+from scheduler_bridge.server.prefixes import Prefixes
+from scheduler_bridge.server.queue import Entry
+
+UNKNOWN_CAPACITY_TOKENS = 32 * 2**20
+
+
+class Ranks:
+    def __init__(self, count: int) -> None:
+        self._prefixes = [Prefixes() for _ in range(count)]
+
+    def add(self, entry: Entry, capacity_tokens: int) -> None:
+        """Note an accepted request. The capacity is that of all ranks, or 0 if the engine does not say."""
+        trail = entry.request.trail
+        if trail and len(trail.rungs) == rung_count(len(entry.ids)):
+            share = (capacity_tokens or UNKNOWN_CAPACITY_TOKENS) // len(self._prefixes)
+            prefixes = self._prefixes[entry.request.rank or 0]
+            entry.to_prefill -= prefixes.add(trail, entry.ids, share, time.monotonic())
+
+    def flush(self) -> None:
+        self._prefixes = [Prefixes() for _ in self._prefixes]
+
+    def survey(self, trail: Trail, entries: Iterable[Entry]) -> list[RankReport]:
+        trail, now = replace(trail, rungs=trail.rungs[: len(POSITIONS)]), time.monotonic()
+        requests, backlog = [0] * len(self._prefixes), [0] * len(self._prefixes)
+        for entry in entries:
+            rank = entry.request.rank or 0
+            requests[rank] += 1
+            backlog[rank] += entry.to_prefill
+        return [
+            replace(prefixes.report(trail, now), requests=requests[rank], backlog_tokens=backlog[rank])
+            for rank, prefixes in enumerate(self._prefixes)
+        ]
