@@ -17,6 +17,8 @@ Json = dict[str, Any]
 
 MAX_NESTING = 64  # vLLM's limit, which counts a structural tag's own levels too
 TAG_NESTING = 10  # the most levels that a structural tag puts around a schema
+# A model that the grammar keeps from what it wants to write fills the reply with white space, if it may.
+ARGUMENT_SPACES, REPLY_SPACES = 8, 32
 
 
 def constrain(setup: Setup, dialect: Dialect, *, in_block: bool) -> Constraint | None:
@@ -48,10 +50,7 @@ def constrain(setup: Setup, dialect: Dialect, *, in_block: bool) -> Constraint |
     elif setup.must_call:
         reply = only_calls
     elif reply_format:
-        answer = {
-            "type": "json_schema",
-            "json_schema": _reply_schema(reply_format, MAX_NESTING - TAG_NESTING),
-        }
+        answer = _json(_reply_schema(reply_format, MAX_NESTING - TAG_NESTING), "json", REPLY_SPACES)
         reply = {"type": "or", "elements": [answer, only_calls]}
     else:
         # The reply parser also takes a call with no block around it, so the text may hold no tag at all.
@@ -66,7 +65,7 @@ def _call(tool: Tool, dialect: Dialect, *, checked: bool) -> Json:
         if tool.parameters.get("type", "object") != "object":
             raise InvalidRequest(f"{where} must have the type object")
         schema = _within(tool.parameters or {"type": "object"}, MAX_NESTING - TAG_NESTING, where)
-        arguments = {"type": "json_schema", "json_schema": schema, "style": dialect.xgrammar_style}
+        arguments = _json(schema, dialect.xgrammar_style, ARGUMENT_SPACES)
     else:
         arguments = _text_without(DSML + dialect.invoke, DSML + dialect.block)
     begin, end = f'<{DSML}{dialect.invoke} name="{name}">\n', f"</{DSML}{dialect.invoke}>\n"
@@ -83,6 +82,10 @@ def _within(schema: Json, max_nesting: int, where: str) -> Json:
     if nests_deeper(schema, max_nesting):
         raise InvalidRequest(f"{where} is nested more than {max_nesting} levels deep")
     return schema
+
+
+def _json(schema: Json, style: str, max_spaces: int) -> Json:
+    return {"type": "json_schema", "json_schema": schema, "style": style, "max_whitespace_cnt": max_spaces}
 
 
 def _literal(text: str) -> Json:

@@ -104,6 +104,13 @@ def test_required_call_without_thinking_starts_inside_the_block_that_the_prompt_
     assert not allowed(model.closer)
 
 
+def test_forced_call_cannot_be_put_off_with_white_space(model):
+    allowed = model.allows(tools=tools(), tool_choice="required")
+    call = model.call("weather", city="Oslo")
+    assert allowed(model.block(call.replace(">\n", ">\n  ", 1)))
+    assert not allowed(model.block(call.replace(">\n", ">" + "\n" * 20, 1)))
+
+
 def test_named_choice_allows_that_tool_alone(model):
     allowed = model.allows(tools=tools(), tool_choice={"type": "function", "function": {"name": "find"}})
     assert allowed(model.block(model.call("find")))

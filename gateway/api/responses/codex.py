@@ -36,7 +36,7 @@ async def ask_to_compact(exchange: Exchange, error: PromptTooLong, model: str) -
     ):
         return None
     exchange.record.error = error.code
-    envelope = Envelope(new_wire_id(), model)
+    envelope = Envelope(new_wire_id(), model, echo={})
     usage = usage_body(Usage(error.tokens, 0, 0, 0)) | {"total_tokens": max(error.tokens, ABOVE_ANY_WINDOW)}
     created = envelope.event("response.created", response=envelope.response("in_progress"))
     completed = envelope.event(

@@ -22,12 +22,14 @@ _STREAMS = {
 class Envelope:
     """One response's identity, and the numbering of its events."""
 
-    def __init__(self, id: str, model: str) -> None:
+    def __init__(self, id: str, model: str, echo: Json) -> None:
+        """`echo` is what a response repeats of its request."""
         self._identity = {
             "id": f"resp_{id}",
             "object": "response",
             "created_at": int(time.time()),
             "model": model,
+            **echo,
         }
         self._sequence = -1
 
@@ -53,17 +55,17 @@ def usage_body(usage: Usage) -> Json:
 
 class ResponsesWriter:
     def __init__(self, generation: Generation, model: str, tools: dict[str, Tool], echo: Json) -> None:
-        """`tools` is by the names that the model writes; `echo` is what a response repeats of its request."""
-        self._generation, self._tools, self._echo = generation, tools, echo
+        """`tools` is by the names that the model writes."""
+        self._generation, self._tools = generation, tools
         self._choice = generation.choices[0]
-        self._envelope = Envelope(generation.id, model)
+        self._envelope = Envelope(generation.id, model, echo)
         self._output: list[Json] = []  # the items that have ended
         self._part: Part | None = None  # the open item's
         self._type = ""
         self._place: Json = {}  # the fields by which an event names the open item
 
     def open(self) -> bytes:
-        response = self._envelope.response("in_progress", **self._echo)
+        response = self._envelope.response("in_progress")
         return self._envelope.event("response.created", response=response) + self.keep_alive()
 
     def write(self, choice: Choice, events: list[Event]) -> bytes:
@@ -88,8 +90,9 @@ class ResponsesWriter:
         return b"".join(frames)
 
     def keep_alive(self) -> bytes:
-        """Codex's idle timer counts events, and no comments."""
-        return self._envelope.event("response.in_progress", response=self._envelope.response("in_progress"))
+        """Codex's idle timer counts events, and no comments. The tools are too long to repeat each time."""
+        response = self._envelope.response("in_progress", tools=())
+        return self._envelope.event("response.in_progress", response=response)
 
     def close(self) -> bytes:
         data = self._end(is_last=True)
@@ -99,7 +102,7 @@ class ResponsesWriter:
     def fail(self, error: RequestError) -> bytes:
         """Codex repeats the request after this code."""
         failure = {"code": "server_error", "message": str(error)}
-        response = self._envelope.response("failed", output=self._output, error=failure, **self._echo)
+        response = self._envelope.response("failed", output=self._output, error=failure)
         return self._envelope.event("response.failed", response=response)
 
     def whole(self) -> object:
@@ -163,5 +166,4 @@ class ResponsesWriter:
             output=output,
             incomplete_details={"reason": "max_output_tokens"} if finish == "length" else None,
             usage=usage_body(self._generation.usage()),
-            **self._echo,
         )
