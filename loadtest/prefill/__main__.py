@@ -41,6 +41,7 @@ def main() -> int:
         f"ms for {LONG_STEP_TOKENS:,} tokens, context {MODEL_CONTEXT:,}",
         bench.step_ms(LONG_STEP_TOKENS, MODEL_CONTEXT),
     )
+    print(f"logits differ from the eager step's by at most {max(bench.errors):.2%}")
 
     with tempfile.TemporaryDirectory() as scratch:
         folder, vocab_size = save_checkpoint(source, Path(scratch)), source.config.vocab_size

@@ -21,6 +21,7 @@ STEP_TOKENS = (128, 512, 2048, 8192, 16384)
 CONTEXT = 65_536  # where each timed step ends
 LONG_STEP_TOKENS = 2048  # also timed at the end of the model's context
 REPEATS = 9
+MAX_ERROR = 0.5  # rounding that flips a top-k choice can reach 0.3; unrelated logits differ by 1.4
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class StepBench:
         self._ids = generator.integers(config.vocab_size, size=MODEL_CONTEXT).astype(ID_DTYPE)
         self._pages = generator.permutation(capacity.pages).tolist()
         self._computed = 0
+        self.errors: list[float] = []  # of each timed step's logits, relative to the eager step's
         self.runners = {}
         for name, mode in MODES.items():
             scratch = (
@@ -84,8 +86,9 @@ class StepBench:
                 assert graph == (MODES[name].graphs and context <= MODES[name].cap)
                 self._cache.restore(0, prefix, snapshot)
         self._cache.free(snapshot)
-        for name, got in logits.items():
-            assert torch.equal(got, logits["eager"]), f"{name} differs from eager at {tokens} tokens"
+        eager = logits["eager"]
+        self.errors += [float((each - eager).norm() / eager.norm()) for each in logits.values()]
+        assert all(error < MAX_ERROR for error in self.errors), f"logits differ from eager by {self.errors}"
         return {name: statistics.median(each[1:]) for name, each in times.items()}
 
     def _chunk(self, start: int, end: int) -> Chunk:

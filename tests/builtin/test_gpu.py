@@ -30,6 +30,7 @@ STEPS = [
 
 
 @pytest.mark.parametrize("tiled", [False, True])
+@torch.inference_mode()
 def test_a_replayed_graph_equals_the_uncaptured_step_and_stays_near_transformers(v4, tiled):
     expected, backend = oracle_logits(v4), choose_backend(v4.config, v4.device)
     captured, plain = (

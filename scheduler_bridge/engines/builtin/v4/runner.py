@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache as cached
 
 import numpy as np
@@ -60,11 +60,9 @@ class Runner:
         # Outside the pool and shared by all graphs, so that no graph pins a block of the pool.
         shape = (max(buckets, default=0), weights.config.hidden_size)
         self._hidden = torch.empty(shape, dtype=weights.dtype, device=weights.device)
-        # Largest first: smaller graphs then fit in the blocks that it has freed.
-        order = tqdm(
-            sorted(buckets, reverse=True), "Capturing prefill graphs", disable=not (capture and buckets)
-        )
-        self._graphs = {rows: self._build(rows, max_context) for rows in order}
+        self._graphs = {rows: self._static_step(rows, max_context) for rows in buckets}
+        if capture and buckets:
+            self._capture()
         self.graphs = Graphs(tuple(sorted(buckets)), max_context, self._memory_bytes()) if buckets else None
 
     def step(self, chunks: Sequence[Chunk]) -> Step:
@@ -88,7 +86,7 @@ class Runner:
         graph.replay()
         return self._hidden[:tokens], True
 
-    def _build(self, rows: int, max_context: int) -> _Graph:
+    def _static_step(self, rows: int, max_context: int) -> _Graph:
         weights, cache, indexer, out = self._weights, self._cache, self._indexer, self._hidden[:rows]
         layout = cache.layout(rows, self.capacity.slots)
         inputs = torch.from_numpy(layout.pack([])).to(weights.device)
@@ -97,15 +95,21 @@ class Runner:
         def run() -> None:
             out.copy_(forward(weights, batch, cache, indexer, max_context))
 
-        if self._pool is None:
-            return _Graph(layout, inputs, run)
-        graph, stream = torch.cuda.CUDAGraph(), _capture_stream()
+        return _Graph(layout, inputs, run)
+
+    def _capture(self) -> None:
+        # Largest first: smaller graphs then fit in the blocks that it has freed.
+        order, stream = sorted(self._graphs, reverse=True), _capture_stream()
         stream.wait_stream(torch.cuda.current_stream())
+        # Compile kernels and make this stream's cuBLAS workspace, while no pool competes for memory.
         with torch.cuda.stream(stream):
-            run()  # compiles kernels, and keeps this stream's cuBLAS workspace out of the pool
-        with torch.cuda.graph(graph, pool=self._pool, stream=stream):
-            run()
-        return _Graph(layout, inputs, graph.replay)
+            for rows in order:
+                self._graphs[rows].replay()
+        for rows in tqdm(order, "Capturing prefill graphs"):
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, pool=self._pool, stream=stream):
+                self._graphs[rows].replay()
+            self._graphs[rows] = replace(self._graphs[rows], replay=graph.replay)
 
     def _memory_bytes(self) -> int:
         """What the graphs hold for good: their whole pool, their inputs and output, and the scratch."""
