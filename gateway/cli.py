@@ -1,19 +1,23 @@
 """The `forebay` command."""
 
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
+from gateway import connect
 from gateway.config import load_settings, options
 from gateway.launch.children import exit_on_signals
 from gateway.observe.logs import configure_logging
-from gateway.settings import GatewaySettings, StandaloneSchedulerSettings
+from gateway.settings import READ_BY_BOTH, GatewaySettings, StandaloneSchedulerSettings
 from scheduler_bridge import curve
 from scheduler_bridge.errors import StartupError
 from scheduler_bridge.server import process
 from scheduler_bridge.settings import SchedulerSettings
+
+logger = logging.getLogger("forebay.cli")
 
 
 class _Commands(click.Group):
@@ -67,7 +71,11 @@ def serve(**flags: object) -> None:
     """
     from gateway.launch.serve import run
 
-    run(load_settings(GatewaySettings, flags))
+    settings = load_settings(GatewaySettings, flags)
+    for name, option in options(SchedulerSettings).items():
+        if settings.scheduler and name not in READ_BY_BOTH and flags[name]:
+            logger.warning("%s has no effect beside --scheduler; give it to `forebay scheduler`", option.flag)
+    run(settings)
 
 
 @_command(StandaloneSchedulerSettings)
@@ -97,3 +105,18 @@ def keygen(folder: Path) -> None:
         f"Wrote keys to {folder}. Give it to both ends with --bridge-keys. A gateway needs only "
         "gateway.key_secret and scheduler.key; a scheduler only scheduler.key_secret and gateway.key."
     )
+
+
+@main.command("connect")
+@click.argument("agent", type=click.Choice(list(connect.AGENTS), case_sensitive=False))
+@click.option(
+    "--url", metavar="URL", default=connect.DEFAULT_URL, show_default=True, help="The running gateway."
+)
+@click.option(
+    "--api-key", metavar="KEY", default="", envvar="FOREBAY_API_KEY", show_envvar=True, help="Your key to it."
+)
+def connect_agent(agent: str, url: str, api_key: str) -> None:
+    """Print the settings that point a coding agent at a running gateway. No file is changed."""
+    gateway = connect.ask(url, api_key)
+    click.echo(connect.advice(connect.AGENTS[agent], gateway), err=True)
+    click.echo(connect.AGENTS[agent].settings(gateway))
