@@ -1,21 +1,25 @@
 """Settings from flags, FOREBAY_* variables and a TOML file, in that order of precedence."""
 
 import difflib
+import logging
+import math
 import os
 import re
 import shlex
 import tomllib
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar, get_args, get_type_hints
 
 import msgspec
 from msgspec import inspect
 
+from gateway.errors import excerpt
 from gateway.settings import GatewaySettings, StandaloneSchedulerSettings
 from scheduler_bridge.errors import StartupError
 from scheduler_bridge.settings import SchedulerSettings
 
+logger = logging.getLogger("forebay.config")
 S = TypeVar("S", bound=SchedulerSettings)
 
 # As SGLang reads them.
@@ -49,12 +53,15 @@ _KINDS: dict[type, Any] = {
 def options(settings: type[SchedulerSettings]) -> dict[str, Option]:
     struct = inspect.type_info(settings)
     assert isinstance(struct, inspect.StructType)
-    found = {}
+    found, hints = {}, get_type_hints(settings)
     for field in struct.fields:
         assert isinstance(field.type, inspect.Metadata) and field.type.extra_json_schema
         inner = field.type.type
         inner = inner.types[0] if isinstance(inner, inspect.UnionType) else inner
-        description, choices = field.type.extra_json_schema["description"], getattr(inner, "values", ())
+        description = field.type.extra_json_schema["description"]
+        # `inspect` sorts a Literal's values; people expect them as declared.
+        is_choice = isinstance(inner, inspect.LiteralType)
+        choices = get_args(hints[field.name]) if is_choice else ()
         found[field.name] = Option(
             field.name, _KINDS[type(inner)], choices, field.default, field.required, description
         )
@@ -96,10 +103,15 @@ def load_settings(settings: type[S], given: Mapping[str, object]) -> S:
 
     if config := given.get("config") or os.environ.get("FOREBAY_CONFIG"):
         path = Path(str(config)).expanduser()
-        for name, value in tidy_keys(read_toml(path), known, path).items():
-            if known[name].kind == "path" and isinstance(value, str):
+        table = read_toml(path)
+        if section := next((key for key, value in table.items() if isinstance(value, dict)), None):
+            raise StartupError(f"{path}: [{section}]: this file has no sections; put each key at the top")
+        for name, value in tidy_keys(table, known, path).items():
+            is_path = known[name].kind == "path" or (name == "model" and str(value).startswith("."))
+            if is_path and isinstance(value, str):
                 value = path.parent / Path(value).expanduser()
             values[name] = value, f"{path}: {name}"
+    _warn_of_misspelled_variables([*known, "config"])
     for name, option in own.items():
         if value := os.environ.get(variable := f"FOREBAY_{name.upper()}", "").strip():
             values[name] = value, variable
@@ -108,17 +120,34 @@ def load_settings(settings: type[S], given: Mapping[str, object]) -> S:
         if option.required and name not in values:
             raise StartupError(f"{option.flag} is required. {option.description}")
 
-    fields = {name: _read(option, values[name][0]) for name, option in own.items() if name in values}
+    types = {field.name: field.type for field in msgspec.structs.fields(settings)}
+    return settings(
+        **{name: _convert(own[name], types[name], *values[name]) for name in own if name in values}
+    )
+
+
+def _warn_of_misspelled_variables(names: Collection[str]) -> None:
+    """Not an error: other programs, Kubernetes among them, also set variables with this prefix."""
+    known = [name.upper() for name in names]
+    for variable in os.environ:
+        prefix, _, name = variable.upper().partition("_")
+        is_stray = prefix == "FOREBAY" and not (name in known and variable.isupper())
+        if is_stray and (nearest := difflib.get_close_matches(name, known, n=1, cutoff=0.8)):
+            logger.warning("%s is not a setting; the nearest is FOREBAY_%s", variable, nearest[0])
+
+
+def _convert(option: Option, annotation: Any, value: object, source: str) -> Any:
     try:
-        return msgspec.convert(
-            fields, settings, strict=False, dec_hook=lambda _, path: Path(path).expanduser()
+        converted = msgspec.convert(
+            _read(option, value), annotation, strict=False, dec_hook=lambda _, path: Path(path).expanduser()
         )
-    except msgspec.ValidationError as error:
-        problem, _, location = str(error).partition(" - at `$.")
-        option = own[re.split(r"[`\[]", location)[0]]
-        if option.choices:
-            problem = f"choose one of {', '.join(option.choices)}"
-        raise StartupError(f"{values[option.name][1]}: {problem}") from None
+        if isinstance(converted, float) and not math.isfinite(converted):
+            raise ValueError("Expected a finite number")
+    except (msgspec.ValidationError, ValueError) as error:
+        problem = f"Choose one of {', '.join(option.choices)}" if option.choices else error
+        shown = "" if option.name == "api_key" else f" is {excerpt(value)}"
+        raise StartupError(f"{source}{shown}: {problem}") from None
+    return converted
 
 
 def _read(option: Option, value: object) -> object:
@@ -127,6 +156,7 @@ def _read(option: Option, value: object) -> object:
         return str(value)
     if not isinstance(value, str):
         return value
+    value = value.strip()
     if option.kind == "list":
         return shlex.split(value if option.name == "engine_args" else value.replace(",", " "))
     if option.kind == "integer" and (scaled := re.fullmatch(r"(\d+)(k|M|G|Ki|Mi|Gi)", value)):

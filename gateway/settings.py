@@ -7,6 +7,9 @@ from msgspec import Meta
 
 from scheduler_bridge.settings import SchedulerSettings
 
+# The scheduler's settings that a gateway reads too.
+READ_BY_BOTH = ("model", "revision", "context_length", "bridge_keys", "drain_timeout_s")
+
 
 class StandaloneSchedulerSettings(SchedulerSettings, frozen=True, kw_only=True):
     """`forebay scheduler`."""
@@ -30,7 +33,7 @@ class GatewaySettings(SchedulerSettings, frozen=True, kw_only=True):
     ssl_keyfile: Annotated[Path | None, Meta(description="The certificate's private key.")] = None
 
     api_key: Annotated[
-        Annotated[str, Meta(min_length=1)] | None,
+        Annotated[str, Meta(pattern=r"\S")] | None,
         Meta(description="One key for everybody, with admin rights."),
     ] = None
     api_keys_file: Annotated[
@@ -67,10 +70,13 @@ class GatewaySettings(SchedulerSettings, frozen=True, kw_only=True):
         32 * 2**20
     )
     client_timeout_s: Annotated[
-        float, Meta(gt=0, description="How long a client may take to send headers or a body, or to read on.")
+        float,
+        Meta(
+            gt=0, le=86400, description="How long a client may take to send headers or a body, or to read on."
+        ),
     ] = 60.0
     stream_keep_alive_s: Annotated[
-        float, Meta(gt=0, description="How often a silent stream shows that it is alive.")
+        float, Meta(gt=0, le=86400, description="How often a silent stream shows that it is alive.")
     ] = 4.0
     request_log: Annotated[
         Literal["off", "summary", "prompts"], Meta(description="What each request's log line holds.")

@@ -62,7 +62,8 @@ def read_keys(path: Path) -> dict[bytes, Key]:
         try:
             keys[digest] = msgspec.convert({"name": name, **fields}, Key, strict=False)
         except msgspec.ValidationError as error:
-            raise StartupError(f"{where}: {error}") from None
+            problem, _, field = str(error).partition(" - at `$.")
+            raise StartupError(f"{where}: {field.rstrip('`')}: {problem}") from None
     return keys
 
 
@@ -72,7 +73,12 @@ class Keys:
         self._path = path
         self._shared = {_digest(shared_key.encode()): Key("--api-key", admin=True)} if shared_key else {}
         self._keys = (read_keys(path) if path else {}) | self._shared
+        self._last_read = self._keys
         self._problem = ""
+        if path and not self._keys:
+            logger.warning(
+                '%s has no keys, so every request is refused; add [keys.NAME] and key = "..."', path
+            )
         self._in_flight: Counter[str] = Counter()
 
     def identify(self, headers: dict[bytes, bytes]) -> Key:
@@ -95,9 +101,11 @@ class Keys:
                 self._problem = str(error)
                 logger.error("keeping the last good keys: %s", error)
             return
-        if keys != self._keys:
+        # An editor empties a file before it writes it, so a change counts once it has been read twice.
+        if keys == self._last_read and keys != self._keys:
             self._keys = keys
             logger.info("reloaded %s", self._path)
+        self._last_read = keys
 
     def enter(self, key: Key) -> None:
         limit = key.max_concurrent_requests

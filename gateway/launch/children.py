@@ -25,8 +25,14 @@ Work = Callable[[Callable[[], None]], None]  # calls its argument once it serves
 
 def exit_on_signals() -> None:
     """Until a server takes these signals over, they unwind the stack, so that every clean-up runs."""
+
+    def leave(*_: object) -> None:
+        # Wrappers and supervisors often deliver SIGTERM twice. Only a second Ctrl-C means hurry.
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        sys.exit(0)
+
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: sys.exit(0))
+        signal.signal(number, leave)
 
 
 class Child(threading.Thread):
@@ -43,7 +49,7 @@ class Child(threading.Thread):
         super().__init__(name=name, daemon=True)
         self._work, self._folder = work, folder
         self._on_failure, self._on_exit = on_failure, on_exit
-        self._stopping = threading.Event()
+        self._stopping, self._ended = threading.Event(), threading.Event()
         self._lock = threading.Lock()
         self._process: BaseProcess | None = None
 
@@ -53,13 +59,22 @@ class Child(threading.Thread):
             if self._process:
                 self._process.terminate()
 
-    def wait_or_kill(self, timeout_s: float) -> None:
-        self.join(timeout_s)
-        if self.is_alive() and self._process:
+    def wait(self, timeout_s: float | None = None) -> None:
+        # Not `join`: after a signal has interrupted it, Python 3.12 and older take the thread for ended.
+        self._ended.wait(timeout_s)
+
+    def kill(self) -> None:
+        if self._process:
             self._process.kill()
-            self.join()
+        self.wait()
 
     def run(self) -> None:
+        try:
+            self._supervise()
+        finally:
+            self._ended.set()
+
+    def _supervise(self) -> None:
         has_served, backoff_s = False, FIRST_BACKOFF_S
         while True:
             started_at = time.monotonic()

@@ -65,8 +65,13 @@ def _start(stack: ExitStack, children: Sequence[Child], patience_s: float) -> No
     def stop() -> None:
         for child in children:
             child.terminate()
-        for child in children:
-            child.wait_or_kill(patience_s)
+        deadline = time.monotonic() + patience_s
+        try:
+            for child in children:
+                child.wait(deadline - time.monotonic())
+        finally:  # at the deadline, or at a second Ctrl-C
+            for child in children:
+                child.kill()
 
     for child in children:
         child.start()
@@ -77,8 +82,6 @@ def _check_early(settings: GatewaySettings) -> None:
     """What would otherwise be found by two processes, or after a long download."""
     if not settings.scheduler:
         engines.check_installed(settings.engine)
-    elif settings.engine_args:
-        raise StartupError("arguments after `--` are for an engine; give them to `forebay scheduler`")
     model_files.fetch(settings.model, settings.revision)
 
 
