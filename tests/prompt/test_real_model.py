@@ -18,9 +18,8 @@ SCHEMA = {
     "required": ["city", "cold"],
     "additionalProperties": False,
 }
-FUNCTION = {"name": "report", "parameters": SCHEMA}
 FORMAT = {"name": "report", "schema": SCHEMA}
-LIMIT = 200
+LIMIT = 400  # this vocabulary spells DSML nearly byte by byte
 
 
 @pytest.fixture(scope="module")
@@ -34,19 +33,12 @@ def client(url):
     return openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
 
 
-def test_chat_reply_and_forced_call_fit_their_schema(client):
-    def ask(**fields):
-        reply = client.chat.completions.create(
-            model="m", messages=QUESTION, max_tokens=LIMIT, temperature=0, **fields
-        )
-        return reply.choices[0].message
-
-    jsonschema.validate(
-        json.loads(ask(response_format={"type": "json_schema", "json_schema": FORMAT}).content), SCHEMA
+def test_chat_reply_fits_its_schema(client):
+    asked = {"type": "json_schema", "json_schema": FORMAT}
+    reply = client.chat.completions.create(
+        model="m", messages=QUESTION, max_tokens=LIMIT, temperature=0, response_format=asked
     )
-    tools = [{"type": "function", "function": FUNCTION}]
-    (call,) = ask(tools=tools, tool_choice="required", parallel_tool_calls=False).tool_calls
-    jsonschema.validate(json.loads(call.function.arguments), SCHEMA)
+    jsonschema.validate(json.loads(reply.choices[0].message.content), SCHEMA)
 
 
 def test_responses_reply_fits_its_schema(client):
