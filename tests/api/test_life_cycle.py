@@ -111,7 +111,6 @@ def test_queued_stream_is_kept_alive_with_comments(http):
         http.stream("POST", CHAT, json=ENDLESS | {"stream": True}) as queued,
     ):
         lines = (line for line in queued.iter_lines() if line)
-        assert '"role":"assistant"' in next(lines)
         assert [next(lines), next(lines)] == [": keep-alive"] * 2
 
 

@@ -17,14 +17,20 @@ class ChatWriter(ChunkWriter):
     ) -> None:
         super().__init__(generation, prefix="chatcmpl", model=model, options=options)
         self._vocabulary = vocabulary
+        self._unopened = set(generation.choices)
         self._calls = [0] * len(generation.choices)
         self._logprobs_sent = [0] * len(generation.choices)
 
     def open(self) -> bytes:
         self._begin_stream("chat.completion.chunk")
-        return b"".join([self._delta(choice, {"role": "assistant"}) for choice in self._generation.choices])
+        return b""
 
     def write(self, choice: Choice, events: list[Event]) -> bytes:
+        data = b""
+        # The role waits for the first token: clients time that by the first chunk.
+        if self._unopened and choice in self._unopened:
+            self._unopened.remove(choice)
+            data = self._delta(choice, {"role": "assistant"})
         deltas: list[dict[str, Any]] = []
         for event in events:
             if type(event) is Text:
@@ -42,9 +48,7 @@ class ChatWriter(ChunkWriter):
                 )
         logprobs = self._logprobs(choice) if choice.logprobs else None
         if logprobs and logprobs["content"]:
-            data = self._delta(choice, deltas.pop(0) if deltas else {}, logprobs=logprobs)
-        else:
-            data = b""
+            data += self._delta(choice, deltas.pop(0) if deltas else {}, logprobs=logprobs)
         for delta in deltas:
             data += self._delta(choice, delta)
         if choice.finish:
