@@ -11,6 +11,8 @@ from scheduler_bridge import curve
 from scheduler_bridge.wire import Wire, new_socket
 
 Event = Literal["connected", "refused", "closed"]
+# A wrong key looks like one dropped handshake, but so does a scheduler in the moment of its death.
+DROPS_THAT_MEAN_REFUSAL = 3
 _EVENTS: dict[int, Event] = {
     zmq.EVENT_HANDSHAKE_SUCCEEDED: "connected",
     zmq.EVENT_HANDSHAKE_FAILED_AUTH: "refused",
@@ -35,8 +37,10 @@ class Connection(Wire):
             curve.protect_gateway(socket, keys)
         self._monitor = Wire(
             socket.get_monitor_socket(sum(_EVENTS), f"inproc://{uuid.uuid4().hex}"),
-            lambda frames: on_event(_EVENTS[parse_monitor_message([each.bytes for each in frames])["event"]]),
+            self._on_socket_event,
         )
+        self._on_event = on_event
+        self._drops = 0
         super().__init__(socket, on_message)
         socket.connect(address)
 
@@ -44,3 +48,11 @@ class Connection(Wire):
         self._socket.disable_monitor()
         self._monitor.close()
         super().close(linger_ms)
+
+    def _on_socket_event(self, frames: list[zmq.Frame]) -> None:
+        event = parse_monitor_message([frame.bytes for frame in frames])["event"]
+        if event == zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL:
+            self._drops += 1
+            if self._drops < DROPS_THAT_MEAN_REFUSAL:
+                return
+        self._on_event(_EVENTS[event])

@@ -2,7 +2,7 @@
 
 import asyncio
 import random
-from collections import defaultdict
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
@@ -13,15 +13,23 @@ from msgspec.structs import replace
 from scheduler_bridge import ladder
 from scheduler_bridge.client.choosing import Place, choose
 from scheduler_bridge.client.link import Answer, Link
-from scheduler_bridge.protocol import Ids, RankReport, Result, Submit, Trail, Welcome
+from scheduler_bridge.protocol import Ids, RankReport, Result, Submit, Trail
 
-# A scheduler answers in about a millisecond, or tens of them beside an engine that holds the GIL.
+# Ample for a scheduler whose engine holds the GIL, and short beside prefilling a conversation again.
 SURVEY_TIMEOUT_S = 0.5
+RECENT_FORKS = 64
 
 
 class Route(NamedTuple):
     link: Link
     request: Submit  # with its rank and trail filled in
+
+
+class _Option(NamedTuple):
+    link: Link
+    rank: int | None  # None for a scheduler's only one
+    place: Place
+    rung: int  # the digest of the highest that it knows
 
 
 class _Sent(NamedTuple):
@@ -32,10 +40,19 @@ class _Sent(NamedTuple):
     conversations: int = 0
 
 
+_Totals = dict[tuple[Link, int], _Sent]
+
+
 class Router:
+    """A report knows of all that was sent before the question, but a burst sends more before the answer.
+
+    So the router adds what it has routed meanwhile, or a whole burst would go to the same idle place.
+    """
+
     def __init__(self, schedulers: int) -> None:
         self._alone = schedulers == 1
-        self._sent: defaultdict[tuple[Link, int], _Sent] = defaultdict(_Sent)
+        self._sent: _Totals = {}
+        self._forks: deque[int] = deque(maxlen=RECENT_FORKS)  # the rungs where new conversations branched
 
     async def routes(
         self, links: list[Link], request: Submit, ids: Ids, conversation: str | None
@@ -45,52 +62,47 @@ class Router:
         if self._alone and not has_choice:
             return [Route(links[0], request)]
         name = ladder.name_digest(request.owner, conversation) if conversation else None
-        request = replace(request, trail=Trail(ladder.climb(ids, request.cache_salt), name))
+        trail = Trail(ladder.climb(ids, request.cache_salt), name)
         if not has_choice:  # its trail still counts once the other schedulers are back
-            return [Route(links[0], request)]
+            return [Route(links[0], replace(request, trail=trail))]
 
         before = self._sent.copy()
-        answers = await _survey(links, request.trail)
+        answers = await _survey(links, trail)
         options = [
-            (link, rank, place)
-            for link in links
-            if link.welcome
-            for rank, place in self._places(link, link.welcome, answers.get(link), ids, before)
+            option for link in links for option in self._options(link, answers.get(link), trail, ids, before)
         ]
-        # One that does not answer is the last resort. Shuffling keeps gateways from settling ties alike.
-        routes = [Route(link, request) for link in links if link.lagging]
-        if options := [option for option in options if not option[0].lagging]:
-            random.shuffle(options)
-            options = [options[index] for index in choose([place for *_, place in options], len(ids))]
-            self._count(*options[0], len(ids))
-            best_ranks: dict[Link, int] = {}
-            for link, rank, _ in options:
-                best_ranks.setdefault(link, rank)
-            routes[:0] = [Route(link, _pinned(request, link, rank)) for link, rank in best_ranks.items()]
-        return routes
+        random.shuffle(options)  # or all gateways would settle a tie alike
+        # A scheduler that does not answer is the last resort.
+        silent = [each for each in options if each.link.lagging]
+        options = [each for each in options if not each.link.lagging]
+        if options:
+            options = [options[index] for index in choose([each.place for each in options], len(ids))]
+            self._count(options[0], len(ids))
+        best_ranks: dict[Link, int | None] = {}
+        for option in options + silent:
+            best_ranks.setdefault(option.link, option.rank)
+        return [Route(link, replace(request, rank=rank, trail=trail)) for link, rank in best_ranks.items()]
 
-    def _places(
-        self,
-        link: Link,
-        welcome: Welcome,
-        answer: Answer | None,
-        ids: Ids,
-        before: defaultdict[tuple[Link, int], _Sent],
-    ) -> Iterator[tuple[int, Place]]:
-        """A report knows of all that we sent before asking. A burst has sent more since, which is added."""
-        reports = _reports(answer, link, welcome.info.ranks)
+    def _options(
+        self, link: Link, answer: Answer | None, trail: Trail, ids: Ids, before: _Totals
+    ) -> Iterator[_Option]:
+        if link.welcome is None:
+            return
+        ranks, cap = link.welcome.info.ranks, link.welcome.info.graph_max_context
+        reports = _reports(answer, link, ranks)
         since = [
-            _Sent(*(now - then for now, then in zip(self._sent[link, rank], before[link, rank], strict=True)))
-            for rank in range(len(reports))
+            _Sent(*map(int.__sub__, self._sent.get(key, _Sent()), before.get(key, _Sent())))
+            for key in ((link, rank) for rank in range(ranks))
         ]
         held = sum(each.requests for each in reports) + sum(each.requests for each in since)
-        turnovers = max(0, (held + 1) / max(1, welcome.limits.max_running_requests) - 1)
-        cap = welcome.info.graph_max_context
+        turnovers = max(0, (held + 1) / max(1, link.welcome.limits.max_running_requests) - 1)
         for rank, (report, unseen) in enumerate(zip(reports, since, strict=True)):
-            previous = ladder.continued(ids, report.matched_tokens, report.ends)
+            matched_tokens = min(report.matched_tokens, len(ids) - 1)
+            rung = trail.rungs[ladder.rung_count(matched_tokens + 1) - 1]
+            previous = ladder.continued(ids, matched_tokens, report.ends)
             place = Place(
-                matched_tokens=previous[0] - 1 if previous else report.matched_tokens,
-                forks=report.forks,
+                matched_tokens=previous[0] - 1 if previous else matched_tokens,
+                forks=max(report.forks, self._forks.count(rung)),
                 familiar=bool(previous) or report.named,
                 backlog_tokens=report.backlog_tokens + unseen.backlog_tokens,
                 requests=report.requests + unseen.requests,
@@ -98,18 +110,21 @@ class Router:
                 turnovers=turnovers,
                 within_cap=cap is None or len(ids) <= cap,
             )
-            yield rank, place
+            yield _Option(link, rank if ranks > 1 else None, place, rung)
 
-    def _count(self, link: Link, rank: int, place: Place, tokens: int) -> None:
-        sent = self._sent[link, rank]
-        self._sent[link, rank] = _Sent(
+    def _count(self, chosen: _Option, tokens: int) -> None:
+        key, place = (chosen.link, chosen.rank or 0), chosen.place
+        sent = self._sent.get(key, _Sent())
+        self._sent[key] = _Sent(
             sent.requests + 1,
             sent.backlog_tokens + tokens - place.matched_tokens,
             sent.conversations + (not place.familiar),
         )
+        if not place.familiar:
+            self._forks.append(chosen.rung)
 
 
-async def _survey(links: Sequence[Link], trail: Trail | None) -> dict[Link, Answer]:
+async def _survey(links: Sequence[Link], trail: Trail) -> dict[Link, Answer]:
     """Ask all at once. A scheduler that lets the time run out is not asked again until it speaks."""
     with ExitStack() as stack:
         asked = {
@@ -136,7 +151,3 @@ def _reports(answer: Answer | None, link: Link, ranks: int) -> list[RankReport]:
     load = link.load
     requests = max(link.open_streams, load.running_requests + load.queued_requests)
     return [RankReport(requests=requests // ranks, backlog_tokens=load.queued_tokens // ranks)] * ranks
-
-
-def _pinned(request: Submit, link: Link, rank: int) -> Submit:
-    return replace(request, rank=rank) if link.welcome and link.welcome.info.ranks > 1 else request

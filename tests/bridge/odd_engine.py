@@ -1,0 +1,44 @@
+"""`forebay scheduler` whose `sim` has ranks, lacks capabilities, or dies or hangs on certain prompts."""
+
+import os
+import sys
+import time
+
+from msgspec.structs import replace
+
+from gateway.cli import main
+from scheduler_bridge import engines
+from scheduler_bridge.engines.interface import Start
+
+KILLS, HANGS = 13, 14  # as a prompt's first id
+
+
+class Odd:
+    def __init__(self, sim):
+        lacking = os.environ.get("ODD_LACKS", "").split()
+        ranks = int(os.environ.get("ODD_RANKS", 1))
+        self.info = replace(sim.info, ranks=ranks, capabilities=sim.info.capabilities.difference(lacking))
+        self.check, self._sim = sim.check, sim
+
+    def run(self, channel):
+        receive = channel.receive
+        channel.receive = lambda timeout_s=0: [self._inspect(command) for command in receive(timeout_s)]
+        self._sim.run(channel)
+
+    def _inspect(self, command):
+        if not isinstance(command, Start):
+            return command
+        if command.ids[0] == KILLS:
+            os._exit(1)
+        if command.ids[0] == HANGS:
+            time.sleep(600)
+        request = command.request
+        print(f"started on rank {request.rank}, {'with' if request.trail else 'no'} trail", flush=True)
+        # A salt for each rank gives each a cache of its own.
+        return Start(replace(request, cache_salt=f"{request.rank} {request.cache_salt}"), command.ids)
+
+
+if __name__ == "__main__":
+    load = engines.load
+    engines.load = lambda settings: Odd(load(settings))
+    main(sys.argv[sys.argv.index("scheduler") :])

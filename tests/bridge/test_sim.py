@@ -1,0 +1,62 @@
+import itertools
+
+import pytest
+from tokenizers import Tokenizer
+
+from scheduler_bridge.engines.sim.cache import BlockCache
+from scheduler_bridge.engines.sim.replies import Replies
+from scheduler_bridge.errors import StartupError
+from tests.bridge.rig import prompt, smol
+
+CLEAN = '{"text": "one\u2028é"}\n{"text": "two words"}\n'
+
+
+def load(folder, content):
+    (folder / "replies.jsonl").write_bytes(content)
+    return Replies(smol(), folder / "replies.jsonl")
+
+
+def take(replies, ids, resumed=0, count=12):
+    return list(itertools.islice(replies.reply_to(ids, resumed), count))
+
+
+@pytest.mark.parametrize(
+    "saved", [CLEAN, "\ufeff" + CLEAN.replace("\n", "\r\n"), "\n " + CLEAN.replace("\n", "\n\n").rstrip()]
+)
+def test_a_reply_file_reads_the_same_however_it_was_saved(tmp_path, saved):
+    replies, tokenizer = (
+        load(tmp_path, saved.encode()),
+        Tokenizer.from_file(str(smol().folder / "tokenizer.json")),
+    )
+    said = [take(replies, prompt(0)) for _ in range(3)]
+    texts = [tokenizer.decode(ids[: ids.index(min(smol().eos_ids))]) for ids in said]
+    assert texts == ["one\u2028é", "two words", "one\u2028é"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CLEAN.encode("utf-16"), "UTF-8"),
+        (b"\n\n", "is empty"),
+        (b'{"text": "a"}\n{"Text": "b"}', "line 2.*text"),
+        (b'[\n{"text": "a"}\n]', "line 1"),
+        (b'{"text": "\\ud83d"}', "line 1"),
+    ],
+)
+def test_a_bad_reply_file_names_the_cause(tmp_path, content, message):
+    with pytest.raises(StartupError, match=message):
+        load(tmp_path, content)
+
+
+def test_a_reply_resumes_at_any_point_on_a_scheduler_at_another_line(tmp_path):
+    replies = load(tmp_path, CLEAN.encode())
+    whole = take(replies, prompt(0))
+    for cut in range(1, 12):
+        assert take(replies, prompt(0, 0, after=[*prompt(0), *whole[:cut]]), cut, 12 - cut) == whole[cut:]
+
+
+def test_the_simulated_cache_is_bounded_and_salted():
+    cache, (a, b) = BlockCache(6144), (prompt(seed, 4097) for seed in range(2))
+    assert [cache.visit(ids, None) for ids in (a, a, b, a)] == [0, 4096, 0, 2048]
+    assert cache.visit(a, "salt") == 0
+    assert cache.used_tokens <= 6144
