@@ -5,6 +5,7 @@ import random
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from itertools import islice
 from typing import NamedTuple
 
 import msgspec
@@ -52,7 +53,8 @@ class Router:
     def __init__(self, schedulers: int) -> None:
         self._alone = schedulers == 1
         self._sent: _Totals = {}
-        self._forks: deque[int] = deque(maxlen=RECENT_FORKS)  # the rungs where new conversations branched
+        self._forks: deque[int] = deque(maxlen=RECENT_FORKS)  # where new conversations branched, latest first
+        self._fork_count = 0
 
     async def routes(
         self, links: list[Link], request: Submit, ids: Ids, conversation: str | None
@@ -66,10 +68,13 @@ class Router:
         if not has_choice:  # its trail still counts once the other schedulers are back
             return [Route(links[0], replace(request, trail=trail))]
 
-        before = self._sent.copy()
+        before, forks_before = self._sent.copy(), self._fork_count
         answers = await _survey(links, trail)
+        forks = list(islice(self._forks, self._fork_count - forks_before))
         options = [
-            option for link in links for option in self._options(link, answers.get(link), trail, ids, before)
+            option
+            for link in links
+            for option in self._options(link, answers.get(link), trail, ids, before, forks)
         ]
         random.shuffle(options)  # or all gateways would settle a tie alike
         # A scheduler that does not answer is the last resort.
@@ -84,7 +89,7 @@ class Router:
         return [Route(link, replace(request, rank=rank, trail=trail)) for link, rank in best_ranks.items()]
 
     def _options(
-        self, link: Link, answer: Answer | None, trail: Trail, ids: Ids, before: _Totals
+        self, link: Link, answer: Answer | None, trail: Trail, ids: Ids, before: _Totals, forks: list[int]
     ) -> Iterator[_Option]:
         if link.welcome is None:
             return
@@ -102,7 +107,7 @@ class Router:
             previous = ladder.continued(ids, matched_tokens, report.ends)
             place = Place(
                 matched_tokens=previous[0] - 1 if previous else matched_tokens,
-                forks=max(report.forks, self._forks.count(rung)),
+                forks=report.forks + forks.count(rung),
                 familiar=bool(previous) or report.named,
                 backlog_tokens=report.backlog_tokens + unseen.backlog_tokens,
                 requests=report.requests + unseen.requests,
@@ -121,7 +126,8 @@ class Router:
             sent.conversations + (not place.familiar),
         )
         if not place.familiar:
-            self._forks.append(chosen.rung)
+            self._forks.appendleft(chosen.rung)
+            self._fork_count += 1
 
 
 async def _survey(links: Sequence[Link], trail: Trail) -> dict[Link, Answer]:

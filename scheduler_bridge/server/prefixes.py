@@ -10,12 +10,15 @@ from scheduler_bridge.protocol import MAX_REPORTED_ENDS, Ids, PromptEnd, RankRep
 
 MAX_RUNGS = 131_072
 MAX_CONVERSATIONS = 16_384
+SMALL_TURN_TOKENS = 128
 LIVE_FOR_S = 300.0  # a conversation counts as load for this long after its last turn
 
 
 @dataclass(slots=True)
 class _Rung:
     tokens: int  # since the rung before
+    # Some clients rewrite their last message, so that each turn looks like a fork. A rung that a
+    # conversation reached by growing therefore starts below zero, by as many small turns as fit in it.
     forks: int = 0
     ends: dict[PromptEnd, None] = field(default_factory=dict)  # oldest first
 
@@ -35,7 +38,7 @@ class Prefixes:
         top = self._rungs[trail.rungs[held - 1]] if held else _Rung(0)
         return RankReport(
             matched_tokens=POSITIONS[held - 1] if held else 0,
-            forks=top.forks,
+            forks=max(0, top.forks),
             ends=list(islice(reversed(top.ends), MAX_REPORTED_ENDS)),
             named=trail.conversation in self._names,
             conversations=len(self._live),
@@ -50,12 +53,14 @@ class Prefixes:
         elif top in self._rungs and not known.named:
             self._rungs[top].forks += 1
 
+        has_grown = 2 * known.matched_tokens > len(ids)
         for index in reversed(range(len(trail.rungs))):
             digest = trail.rungs[index]
             if digest in self._rungs:
                 self._rungs.move_to_end(digest)
             else:
                 self._rungs[digest] = rung = _Rung(POSITIONS[index] - POSITIONS[max(0, index - 1)])
+                rung.forks = -(rung.tokens // SMALL_TURN_TOKENS) if has_grown else 0
                 self._tokens += rung.tokens
         end = prompt_end(ids, POSITIONS[len(trail.rungs) - 1], len(ids))
         self._retire(trail.rungs[-1], end)

@@ -44,6 +44,16 @@ def test_conversations_that_differ_within_one_rung_are_told_apart():
     assert report(memory, sixth, now=LIVE_FOR_S + 1).conversations == 0
 
 
+def test_a_conversation_that_keeps_rewriting_its_last_message_is_not_a_shared_prompt():
+    memory, history = Prefixes(), prompt(0, 102_350)
+    add(memory, history[:90_000])
+    for turn in range(1, 60):
+        history = prompt(turn, 200, after=history)
+        ids = prompt([turn, 1], 30, after=history)
+        assert report(memory, ids).forks == 0
+        add(memory, ids)
+
+
 def test_nothing_matches_across_salts():
     memory, ids = Prefixes(), prompt(0, 1000)
     add(memory, ids, salt="a")
