@@ -7,6 +7,7 @@ import os
 import re
 import shlex
 import tomllib
+import unicodedata
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar, get_args, get_type_hints
@@ -70,13 +71,22 @@ def options(settings: type[SchedulerSettings]) -> dict[str, Option]:
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return tomllib.loads(text := path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise StartupError(f"{path} is not UTF-8; save it in that encoding") from error
     except tomllib.TOMLDecodeError as error:
-        raise StartupError(f"{path} is not valid TOML: {error}") from error
+        raise StartupError(f"{path} is not valid TOML: {error}{_lookalike(text, str(error))}") from error
+
+
+def _lookalike(text: str, error: str) -> str:
+    """Pasted text brings curly quotes and no-break spaces, which look right in an editor."""
+    if place := re.search(r"at line (\d+), column (\d+)", error):
+        found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
+        if not found.isascii():
+            return f"; that is a {unicodedata.name(found, ascii(found))}, so retype or quote it"
+    return ""
 
 
 def tidy_keys(table: Mapping[str, Any], known: Collection[str], where: object) -> dict[str, Any]:

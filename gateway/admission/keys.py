@@ -22,7 +22,7 @@ class Key(Struct, frozen=True):
     admin: bool = False
     priority: Annotated[int, Meta(ge=-MAX_PRIORITY, le=MAX_PRIORITY)] = 0
     max_concurrent_requests: Annotated[int, Meta(ge=1)] | None = None
-    cache_group: str | None = None
+    cache_group: Annotated[str, Meta(min_length=1)] | None = None
 
     def priority_for(self, asked: int | None) -> int:
         """Only an admin may go above the key's own priority."""
