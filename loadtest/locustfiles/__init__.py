@@ -1,0 +1,1 @@
+"""Locust scripts. docs/load-testing.md says how to run them."""
