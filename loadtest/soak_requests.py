@@ -136,7 +136,7 @@ class Requests:
         self._values += ["none", "required", "any", "developer", "json_object", "image", "disabled", "max"]
 
     def next(self) -> Request:
-        makers = (self._ordinary, self._agent_turn, self._damaged, self._leaving, self._wrong)
+        makers = (self._ordinary, self._agent_turn, self.damaged, self._leaving, self._wrong)
         request = self.rng.choices(makers, (35, 8, 42, 10, 5))[0]()
         request.headers.setdefault("x-api-key", self.rng.choices(KEYS, (10, 10, 1))[0])
         return request
@@ -184,7 +184,7 @@ class Requests:
             ]
         )
 
-    def _damaged(self) -> Request:
+    def damaged(self) -> Request:
         rng = self.rng
         path, body = self._pick()
         body = copy.deepcopy(body)

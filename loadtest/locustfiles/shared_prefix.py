@@ -38,7 +38,7 @@ class Asker(StreamingUser):
         messages = [{"role": "system", "content": self.system}, {"role": "user", "content": question}]
         self.stream(CHAT, {"messages": messages, "max_tokens": OUTPUT_TOKENS, "ignore_eos": True})
 
-    def _call(self, path: str, **body: object) -> Any:
+    def _call(self, path: str, **body: Any) -> Any:
         answer = requests.post(f"{self.host}{path}", json=body, headers=self.client.headers, timeout=60)
         answer.raise_for_status()
         return answer.json()
@@ -47,7 +47,7 @@ class Asker(StreamingUser):
 class UntilAllAreAnswered(LoadTestShape):
     def tick(self) -> tuple[int, float] | None:
         # A user stops when no question is left, or when it cannot reach the server.
-        if self.get_run_time() > 5 and not self.get_current_user_count():
+        if self.get_run_time() > 5 and not self.get_current_user_count():  # type: ignore[no-untyped-call]
             Asker.started = 0
             return None
         return AT_ONCE, AT_ONCE

@@ -127,4 +127,4 @@ def _print_token_rates(environment: Environment, **_: Any) -> None:
                 print(f"{name} tokens: {row.total_content_length}, {rate:.0f} a second")
 
 
-events.quitting.add_listener(_print_token_rates)
+events.quitting.add_listener(_print_token_rates)  # type: ignore[no-untyped-call]

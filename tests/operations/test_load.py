@@ -1,0 +1,69 @@
+"""Short runs of the soak's requests and of the locust scripts."""
+
+import subprocess
+import sys
+from urllib.parse import urlsplit
+
+import pytest
+
+from loadtest import servers
+from loadtest.servers import ROOT, wait_until
+from loadtest.soak_client import Answer, Client, fault_in
+from loadtest.soak_requests import CHAT, Request, Requests
+from loadtest.v4_folder import v4_folder
+
+
+@pytest.fixture(scope="module")
+def server():
+    with servers.serve(
+        "--model", v4_folder(), "--engine", "sim", "--max-output-tokens", 16, "--context-length", 65536
+    ) as server:
+        yield server
+
+
+async def test_a_damaged_body_gets_a_reply_or_a_short_400(server):
+    requests, client, statuses = Requests(seed=1), Client(urlsplit(server.url).port), set()
+    for number in range(1500):
+        request = requests.damaged()
+        answer = await client.send(request, str(number))
+        assert fault_in(answer, request, str(number)) is None, (request, answer.body)
+        statuses.add(answer.status)
+    client.close()
+    assert statuses == {200, 400}
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "fault"),
+    [
+        (200, b"data: {}\n\ndata: [DONE]\n\n", None),
+        (200, b"data: {}\n\n", "a stream that does not end exactly once"),
+        (200, b"data: [DONE]\n\ndata: [DONE]\n\n", "a stream that does not end exactly once"),
+        (200, b"data: {\n\ndata: [DONE]\n\n", "an answer that is not JSON"),
+        (500, b"{}", "status 500"),
+        (503, b"{}", "a 503 without Retry-After"),
+    ],
+)
+def test_the_soak_notices_a_wrong_answer(status, body, fault):
+    answer = Answer()
+    headers = b"x-request-id: 1\r\ncontent-type: text/event-stream\r\ncontent-length: %d" % len(body)
+    answer.parser.feed_data(b"HTTP/1.1 %d X\r\n%s\r\n\r\n%s" % (status, headers, body))
+    assert fault_in(answer, Request("ordinary", CHAT, b"", (200,), {}), "1") == fault
+
+
+def test_locust_agents_resume_and_are_timed_on_all_three_apis(server):
+    files = ",".join(f"loadtest/locustfiles/{name}.py" for name in ("agents", "chats", "overload"))
+    flags = f"--headless --only-summary -u 5 -r 5 --stop-timeout 10 -f {files} -H {server.url}"
+    apis = ("chat/completions", "messages", "responses")
+
+    def has_resumed(api):
+        return any(f'"/v1/{api}"' in line and '"resumed":true' in line for line in server.log().splitlines())
+
+    command = [sys.executable, "-m", "locust", *flags.split()]
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as locust:
+        try:
+            wait_until(lambda: locust.poll() is not None or all(map(has_resumed, apis)), 120)
+        finally:
+            locust.terminate()
+        output = locust.communicate()[0].decode()
+    assert locust.returncode == 0, output
+    assert all(f"{api}: first token" in output for api in apis)
