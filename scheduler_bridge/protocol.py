@@ -12,6 +12,7 @@ A message is one msgpack frame; `Submit` is followed by a frame of little-endian
     Call               ─────────────────▶
                        ◀─────────────────  Result
     Ping               ────────────────▶◀  Load                  every HEARTBEAT_S
+    Goodbye            ────────────────▶◀  Goodbye               the scheduler's comes first
 
 Unknown keys and messages are ignored and new features are capabilities, so that two ends one
 release apart work together. `VERSIONS` changes only when that is not enough.
@@ -241,14 +242,18 @@ class Draining(Message, frozen=True):
     """The scheduler finishes what it has accepted, and then exits."""
 
 
+class Goodbye(Message, frozen=True):
+    """A scheduler's last message, which gateways echo: ZeroMQ drops what is unread when a peer hangs up."""
+
+
 class Result(Message, frozen=True):
     id: str
     value: Any = None
     error: str | None = None
 
 
-ToScheduler: TypeAlias = Hello | Submit | Abort | Call | Ping
-ToGateway: TypeAlias = Welcome | Rejected | Accepted | Refused | Outputs | Load | Draining | Result
+ToScheduler: TypeAlias = Hello | Submit | Abort | Call | Ping | Goodbye
+ToGateway: TypeAlias = Welcome | Rejected | Accepted | Refused | Outputs | Load | Draining | Goodbye | Result
 
 encode = msgspec.msgpack.Encoder().encode
 decode_at_scheduler = msgspec.msgpack.Decoder(ToScheduler).decode

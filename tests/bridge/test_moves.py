@@ -134,6 +134,15 @@ async def test_a_draining_scheduler_finishes_its_streams_while_new_ones_go_elsew
     assert leaving.process.wait(20) == 0
 
 
+async def test_a_busy_gateway_still_gets_the_last_tokens_of_a_scheduler_that_exits(rig):
+    only = rig.start(*SLOW)
+    reply = await Reply(await rig.fleet(only), prompt(0), 30).begun()
+    only.process.terminate()
+    time.sleep(1.2)  # the gateway's loop reads nothing while the reply ends
+    assert (len((await reply.ended()).ids), reply.finish) == (30, "length")
+    assert only.process.wait(20) == 0
+
+
 async def test_a_long_reply_outlives_a_rolling_restart(rig):
     fleet = await rig.fleet(*rig.several(4, *SLOW, "--drain-timeout-s", 0.1))
     reply = await Reply(fleet, prompt(0), 300).begun()
