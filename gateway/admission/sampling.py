@@ -20,6 +20,7 @@ Count = Annotated[int, Meta(ge=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 TopLogprobs = Annotated[int, Meta(ge=0, le=20)]
 Seed = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+Budget = Annotated[int, Meta(ge=-1, le=2**31 - 1)]  # -1 is none
 Label = Annotated[str, Meta(min_length=1, max_length=256)]
 Priority = Annotated[int, Meta(ge=-100, le=100)]
 CacheSalt = Annotated[str, Meta(max_length=256)]
@@ -45,7 +46,7 @@ class SamplingFields(Struct, kw_only=True):
     no_stop_trim: bool | None = None
     n: Annotated[int, Meta(ge=1, le=128)] | None = None
     top_logprobs: TopLogprobs | None = None  # once filled: None is no logprobs
-    thinking_budget: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None  # -1 is none
+    thinking_budget: Budget | None = None
 
 
 def model_defaults(generation_config: dict[str, Any], max_tokens: int | None) -> SamplingFields:
@@ -97,13 +98,13 @@ def normalize(
     )
 
 
-def stop_strings(stop: str | list[str] | None) -> list[str]:
+def stop_strings(stop: str | list[str] | None, field: str = "stop") -> list[str]:
     stops = [stop] if isinstance(stop, str) else stop or []
     if len(stops) > MAX_STOP_STRINGS:
-        raise InvalidRequest(f"stop: {len(stops)} strings; at most {MAX_STOP_STRINGS}")
+        raise InvalidRequest(f"{field}: {len(stops)} strings; at most {MAX_STOP_STRINGS}")
     for index, text in enumerate(stops):
         if len(text) > MAX_STOP_CHARS:
-            raise InvalidRequest(f"stop[{index}]: {len(text)} characters; at most {MAX_STOP_CHARS}")
+            raise InvalidRequest(f"{field}[{index}]: {len(text)} characters; at most {MAX_STOP_CHARS}")
     return [text for text in stops if text]
 
 

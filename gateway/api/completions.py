@@ -1,14 +1,14 @@
 """`POST /v1/completions`: raw prompts, as text or ids."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 
-from gateway.admission.sampling import CacheSalt, Label, Priority, SamplingFields, TopLogprobs
+from gateway.admission.sampling import TopLogprobs
 from gateway.api.chat.request import ResponseFormat, StreamOptions
 from gateway.api.chunks import ChunkWriter
+from gateway.api.fields import RequestFields
 from gateway.api.raw_constraints import schema_constraint
-from gateway.api.reading import read_format
 from gateway.api.token_lists import Prompts, prompts_to_ids, read_request, rows_of
 from gateway.errors import InvalidRequest
 from gateway.generation.choice import Choice, plain_text
@@ -24,42 +24,32 @@ from scheduler_bridge.protocol import Constraint
 DEFAULT_MAX_TOKENS = 16  # OpenAI's
 
 
-class CompletionRequest(SamplingFields, kw_only=True):
+class CompletionRequest(RequestFields, kw_only=True):
+    refused: ClassVar[dict[str, str]] = {
+        **RequestFields.refused,
+        "suffix": "write the model's fill-in-the-middle tokens in the prompt",
+    }
+
     prompt: Prompts
-    stream: bool | None = None
     stream_options: StreamOptions | None = None
     logprobs: TopLogprobs | None = None
     echo: bool | None = None
     response_format: ResponseFormat | None = None
     skip_special_tokens: bool = True
-    rid: Label | None = None
-    priority: Priority | None = None
-    cache_salt: CacheSalt | None = None
-
     best_of: int | None = None
     suffix: Any = None
-    prompt_logprobs: Any = None
-    json_schema: Any = None
-    regex: Any = None
-    ebnf: Any = None
-    structured_outputs: Any = None
-    stop_regex: Any = None
-    allowed_token_ids: Any = None
-    use_beam_search: Any = None
 
     def check_supported(self) -> None:
-        for name in self.__struct_fields__[self.__struct_fields__.index("suffix") :]:
-            if getattr(self, name):
-                raise InvalidRequest(f"{name}: not supported on this route")
+        super().check_supported()
+        if self.thinking_budget not in (None, -1):
+            raise InvalidRequest("thinking_budget: not supported; use /v1/chat/completions or /generate")
         if self.best_of not in (None, 1, self.n):
             raise InvalidRequest("best_of: not supported; use n")
         if self.echo and self.logprobs is not None:
             raise InvalidRequest("echo: not supported with logprobs, which cover the reply only")
 
     def constraint(self) -> Constraint | None:
-        if (asked := self.response_format) is None:
-            return None
-        wanted = read_format(asked.type, (asked.json_schema or asked).schema, "response_format")
+        wanted = self.response_format.read() if self.response_format else None
         return schema_constraint(wanted.schema or {"type": "object"}, "response_format") if wanted else None
 
 
@@ -73,7 +63,8 @@ async def complete(services: Services, exchange: Exchange) -> Response:
     request.max_tokens = request.max_tokens or max(
         services.settings.max_output_tokens or DEFAULT_MAX_TOKENS, request.min_tokens or 0
     )
-    constraint, rows = request.constraint(), rows_of(request.prompt, "prompt")
+    constraint = await by_size(len(exchange.body), request.constraint) if request.response_format else None
+    rows = rows_of(request.prompt, "prompt")
     asks = [
         Ask(
             ids=ids,

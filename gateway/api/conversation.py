@@ -39,16 +39,11 @@ async def compile_to_inspect(services: Services, exchange: Exchange, kind: type[
     )
 
 
-def new_generation(
-    services: Services,
-    exchange: Exchange,
-    compiled: Compiled[R],
-    *,
-    label: str | None = None,
-    priority: int | None = None,
-    cache_salt: str | None = None,
-) -> Generation:
-    template, setup = services.template, compiled.setup
+async def new_generation(services: Services, exchange: Exchange, compiled: Compiled[R]) -> Generation:
+    template, setup, request = services.template, compiled.setup, compiled.request
+    constraint = None
+    if setup.is_constrained:
+        constraint = await by_size(len(exchange.body), partial(template.constraint, setup))
     new_parser = partial(
         Parser,
         in_reasoning=compiled.in_reasoning,
@@ -58,14 +53,14 @@ def new_generation(
     )
     ask = Ask(
         ids=compiled.ids,
-        fields=compiled.request.sampling(),
-        field=compiled.request.items_field,
-        constraint=template.constraint(setup),
+        fields=request.sampling(),
+        field=request.items_field,
+        constraint=constraint,
         in_reasoning=compiled.in_reasoning,
         new_parser=new_parser,
-        label=label,
-        priority=priority,
-        cache_salt=cache_salt,
+        label=request.rid,
+        priority=request.priority,
+        cache_salt=request.cache_salt,
     )
     return Generation(services, exchange, [ask])
 

@@ -4,12 +4,13 @@ import json
 
 import msgspec
 
+from gateway.admission.values import check_quoted_json
 from gateway.api.decoding import decode
 from gateway.errors import InvalidRequest
+from gateway.prompt.constraint import MAX_NESTING
 from gateway.prompt.nesting import nests_deeper
 from scheduler_bridge.protocol import Constraint
 
-MAX_NESTING = 64
 _decode_object = msgspec.json.Decoder(dict[str, object]).decode
 
 
@@ -23,6 +24,7 @@ def tag_constraint(tag: dict[str, object] | str, field: str) -> Constraint:
 
 def _spec(value: dict[str, object] | str, field: str) -> str:
     if isinstance(value, str):
+        check_quoted_json(value)
         value = decode(_decode_object, value.encode(), field)
     if nests_deeper(value, MAX_NESTING):
         raise InvalidRequest(f"{field}: nested more than {MAX_NESTING} levels deep")

@@ -10,7 +10,7 @@ from gateway.admission.token_ids import SLICE_IDS, check_token_ids
 from gateway.admission.values import TOKEN_IDS_LIMIT, count_values
 from gateway.api.decoding import Json, decode_body
 from gateway.errors import InvalidRequest
-from gateway.generation.generation import check_choice_count
+from gateway.generation.generation import MAX_CHOICES
 from gateway.http.exchange import Exchange
 from gateway.services import Services
 from gateway.threads import by_size
@@ -19,6 +19,8 @@ from scheduler_bridge.protocol import Ids
 T = TypeVar("T")
 Prompts: TypeAlias = str | list[int | str | list[int]]
 Row: TypeAlias = tuple[str, str | list[int]]  # where the request has it, and the prompt
+
+_MIXED = "mixes ids with prompts; send one list of ids, or a list of prompts"
 
 
 async def read_request(decoder: Callable[[Json], T], exchange: Exchange) -> T:
@@ -39,9 +41,10 @@ def is_batch(prompts: Prompts) -> bool:
 def rows_of(prompts: Prompts, field: str) -> list[Row]:
     if not is_batch(prompts):
         return [(field, cast("str | list[int]", prompts))]
-    check_choice_count(len(prompts))
+    if len(prompts) > MAX_CHOICES:
+        raise InvalidRequest(f"{field}: a batch of {len(prompts)}; at most {MAX_CHOICES}")
     if any(isinstance(prompt, int) for prompt in prompts):
-        raise InvalidRequest(f"{field}: mixes ids with prompts; send one list of ids, or a list of prompts")
+        raise InvalidRequest(f"{field}: {_MIXED}")
     return [(f"{field}[{index}]", cast("str | list[int]", prompt)) for index, prompt in enumerate(prompts)]
 
 
@@ -54,9 +57,7 @@ async def to_ids(services: Services, row: Row, *, limit: int, add_special_tokens
         if not all(
             set(map(type, prompt[at : at + SLICE_IDS])) == {int} for at in range(0, len(prompt), SLICE_IDS)
         ):
-            raise InvalidRequest(
-                f"{field}: mixes ids with prompts; send one list of ids, or a list of prompts"
-            )
+            raise InvalidRequest(f"{field}: {_MIXED}")
         return check_token_ids(prompt, services.vocab_size, field)
 
     return await by_size(8 * len(prompt), check)

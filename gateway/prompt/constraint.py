@@ -23,18 +23,11 @@ ARGUMENT_SPACES, REPLY_SPACES = 8, 32
 
 def constrain(setup: Setup, dialect: Dialect, *, in_block: bool) -> Constraint | None:
     """`in_block`: the prompt ends with the line that opens the block of calls."""
-    reply_format = setup.reply_format
-    if not setup.tools:
-        if reply_format is None:
-            return None
-        return Constraint("json_schema", _dump(_reply_schema(reply_format, MAX_NESTING)))
-    if not (
-        setup.must_call
-        or reply_format
-        or not setup.parallel_calls
-        or any(tool.strict for tool in setup.tools)
-    ):
+    if not setup.is_constrained:
         return None
+    reply_format = setup.reply_format
+    if reply_format and not setup.tools:
+        return Constraint("json_schema", _dump(_reply_schema(reply_format, MAX_NESTING)))
 
     calls = {
         "type": "tags_with_separator",

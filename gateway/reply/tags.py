@@ -8,9 +8,8 @@ import re
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-DSML = "｜DSML｜"
-THINK_OPEN = "<think>"
-THINK_CLOSE = "</think>"
+from gateway.prompt.dialects import DSML, THINK_CLOSE, THINK_OPEN
+
 MAX_TAG_CHARS = 512
 
 Kind: TypeAlias = Literal[

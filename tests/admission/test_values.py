@@ -16,10 +16,13 @@ def test_only_marks_outside_strings_count_wherever_a_slice_ends(monkeypatch):
         rows = [
             ["[{," + "".join(rng.choices(['"', "\\", ",", "[", "é"], k=6))] for _ in range(rng.randint(2, 6))
         ]
-        body, true = json.dumps(rows).encode(), Values(len(rows) - 1, len(rows) + 1)
+        body = json.dumps(rows).encode()
+        true = Values(len(rows) - 1, len(rows) + 1, body.count(b"[") + body.count(b"{"))
         assert count_values(body, true) == true
         with pytest.raises(BodyTooLarge, match=f"more than {true.commas - 1} JSON values"):
-            count_values(body, Values(true.commas - 1, true.containers))
+            count_values(body, true._replace(commas=true.commas - 1))
+        with pytest.raises(BodyTooLarge, match="with those in its text"):
+            count_values(body, true._replace(brackets=true.brackets - 1))
 
 
 def test_mending_replaces_exactly_the_lone_surrogates_and_moves_no_byte():

@@ -1,7 +1,9 @@
 import json
 
+import msgspec
 import pytest
 
+from gateway.api.native.request import GenerateRequest
 from tests.api.sse import data_events
 
 
@@ -79,12 +81,41 @@ def test_stream_chunks_hold_the_whole_reply_so_far(generate, v4_http):
     assert response.text.endswith("data: [DONE]\n\n")
 
 
+def test_each_chunk_has_the_logprobs_of_all_its_tokens(generate, v4_http):
+    scored = {"return_logprob": True, "top_logprobs_num": 2, "token_ids_logprob": [7]}
+    whole = generate({"max_new_tokens": 500}, **scored)["meta_info"]
+    body = {"text": "One two", "sampling_params": {"max_new_tokens": 500}, "stream": True, **scored}
+    for chunk in data_events(v4_http.post("/generate", json=body).iter_lines()):
+        for name in ("output_token_logprobs", "output_top_logprobs", "output_token_ids_logprobs"):
+            assert chunk["meta_info"][name] == whole[name][: len(chunk["output_ids"])]
+    assert len(chunk["meta_info"]["output_top_logprobs"]) == 500
+
+
+def asks(**fields):
+    prompts = [("text[0]", [5]), ("text[1]", [6])]
+    return msgspec.convert(fields, GenerateRequest).asks(prompts, batch=True, default_max_tokens=8)
+
+
+def test_schema_that_a_batch_shares_is_read_once():
+    first, second = asks(sampling_params={"json_schema": '{"type":"array"}'})
+    assert first.constraint is second.constraint
+    assert json.loads(first.constraint.spec) == {"type": "array"}
+    assert [bool(ask.constraint) for ask in asks(sampling_params=[{}, {"regex": "a+"}])] == [False, True]
+
+
+def test_require_reasoning_starts_the_reply_in_its_reasoning_with_its_budget():
+    ask, _ = asks(require_reasoning=True, max_thinking_tokens=3)
+    assert (ask.in_reasoning, ask.fields.thinking_budget) == (True, 3)
+    assert not asks()[0].in_reasoning
+
+
 @pytest.mark.parametrize("method", ["GET", "POST"])
 def test_flush_cache_forgets_prefixes(generate, v4_http, method):
     prompt = {"text": "A long enough prompt. " * 20}
     generate(**prompt)
     assert generate(**prompt)["meta_info"]["cached_tokens"] > 0
     assert generate(**prompt, cache_salt=method)["meta_info"]["cached_tokens"] == 0
+    assert generate(**prompt, extra_key=method)["meta_info"]["cached_tokens"] == 0
     assert v4_http.request(method, "/flush_cache").status_code == 200
     assert generate(**prompt)["meta_info"]["cached_tokens"] == 0
 

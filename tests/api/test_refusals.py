@@ -69,6 +69,10 @@ BAD_REQUESTS = [
     (COMPLETIONS, {"prompt": [5, True]}, "prompt[1]"),
     (COMPLETIONS, {"prompt": [5, 6.5]}, "prompt[1]"),
     (COMPLETIONS, {"prompt": ["a"] * 9, "n": 128}, "at most 1024"),
+    (COMPLETIONS, {"prompt": ["a"] * 1025}, "prompt: a batch of 1025; at most 1024"),
+    (COMPLETIONS, {"guided_choice": ["a"]}, "guided_choice"),
+    (COMPLETIONS, {"bad_words": ["a"]}, "bad_words"),
+    (COMPLETIONS, {"thinking_budget": 0}, "thinking_budget"),
     (COMPLETIONS, {"suffix": "end"}, "suffix"),
     (COMPLETIONS, {"echo": True, "logprobs": 0}, "echo"),
     (GENERATE, {"text": None}, "input_ids"),
@@ -87,6 +91,10 @@ BAD_REQUESTS = [
     (GENERATE, {"sampling_params": {"json_schema": "{", "max_new_tokens": 1}}, "json_schema"),
     (GENERATE, {"sampling_params": {"json_schema": "{}", "regex": "a"}}, "only one"),
     (GENERATE, {"sampling_params": {"json_schema": nested(65)}}, "64 levels"),
+    (GENERATE, {"sampling_params": {"beam_width": 2}}, "beam_width"),
+    (GENERATE, {"return_routed_experts": True}, "return_routed_experts"),
+    (GENERATE, {"max_thinking_tokens": 5}, "require_reasoning"),
+    ("/tokenize", {"prompt": ["a"] * 1025}, "prompt: a batch of 1025"),
     ("/detokenize", {"tokens": [VOCAB]}, "tokens[0]"),
     ("/abort_request", {"rid": ""}, "rid"),
 ]
@@ -165,6 +173,12 @@ def test_prompt_past_the_context_gets_the_wording_that_makes_agents_compact(v4_h
 def test_flood_of_json_values_is_refused_before_it_is_parsed(v4_http, path):
     response = v4_http.post(path, content=b'{"junk": [' + b"[]," * 3_000_000 + b"0]}")
     assert response.status_code == 413 and "JSON arrays and objects" in response.text
+
+
+@pytest.mark.parametrize("lists", [300_000, 1_100_000])
+def test_flood_inside_a_schema_sent_as_a_string_is_refused_too(v4_http, lists):
+    sampling = {"json_schema": json.dumps({"enum": [[]] * lists})}
+    assert v4_http.post(GENERATE, json={"text": "Hi", "sampling_params": sampling}).status_code == 413
 
 
 def test_data_quoted_in_a_message_is_no_flood(v4_http):

@@ -181,6 +181,54 @@ def test_any_other_overflow_is_a_400(server, has_replies, metadata):
     assert (answer.status_code, answer.json()["error"]["code"]) == (400, "context_length_exceeded")
 
 
+def padded(server, prompt_tokens, *, has_replies=True):
+    """A history whose prompt has exactly this many tokens."""
+
+    def history(words):
+        before = [*HI, {"role": "assistant", "content": "Yes?"}] if has_replies else []
+        return [*before, {"role": "user", "content": "word" + " word" * words}]
+
+    rendered = httpx.post(f"{server.url}/v1/responses/render", json={"input": history(0)})
+    return history(prompt_tokens - len(rendered.json()["token_ids"]))
+
+
+def as_codex(server, kind, history, **fields):
+    headers = {"x-codex-turn-metadata": json.dumps({"request_kind": kind})} if kind else {}
+    body = {"input": history, "stream": True, **fields}
+    return httpx.post(f"{server.url}/v1/responses", json=body, headers=headers)
+
+
+def test_codex_compacts_when_the_end_of_the_context_cuts_a_reply(server):
+    *_, last = data_events(as_codex(server, "turn", padded(server, 1998)).iter_lines())
+    response = last["response"]
+    assert (last["type"], response["end_turn"]) == ("response.completed", False)
+    assert response["usage"]["output_tokens"] == 2
+    assert response["usage"]["total_tokens"] > 1_048_576
+
+
+@pytest.mark.parametrize(
+    ("kind", "prompt_tokens", "has_replies", "fields"),
+    [
+        (None, 1998, True, {}),
+        ("turn", 1998, False, {}),
+        ("turn", 1900, True, {"max_output_tokens": 2}),
+        ("turn", 990, True, {"ignore_eos": True}),
+    ],
+    ids=["another client", "nothing to compact", "its own limit", "a runaway reply"],
+)
+def test_any_other_cut_reply_is_incomplete(server, kind, prompt_tokens, has_replies, fields):
+    history = padded(server, prompt_tokens, has_replies=has_replies)
+    *_, last = data_events(as_codex(server, kind, history, **fields).iter_lines())
+    assert last["type"] == "response.incomplete"
+
+
+def test_codex_must_leave_room_for_its_summary(server):
+    assert as_codex(server, "compaction", padded(server, 1750)).status_code == 200
+    refusal = as_codex(server, "compaction", padded(server, 1751))
+    assert refusal.json()["error"]["message"] == "prompt is too long: 1751 tokens > 1750 maximum"
+    assert as_codex(server, "turn", padded(server, 1751)).status_code == 200
+
+
 def test_silent_stream_sends_events_and_a_lost_scheduler_is_an_error_that_is_retried():
     model = ["--model", v4_folder()]
     with (

@@ -94,7 +94,7 @@ async def test_divergence_says_where_and_how_many_tokens(encoder, edit, at, inde
 
 async def test_limit_on_json_values_counts_the_known_messages_too(encoder, monkeypatch):
     gateway, body = Gateway(encoder), BODY
-    monkeypatch.setattr(compiler, "CONVERSATION_LIMIT", compiler.Values(commas=10**6, containers=260))
+    monkeypatch.setattr(compiler, "CONVERSATION_LIMIT", compiler.CONVERSATION_LIMIT._replace(containers=260))
     for seed in range(30):
         body = next_turn(body, chars=800, seed=seed)
         outcome = await gateway.send(body)

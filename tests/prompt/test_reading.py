@@ -170,6 +170,32 @@ def test_turns_know_the_item_they_start_in():
     assert conversation.origins == [1, 2, 6]
 
 
+@pytest.mark.parametrize("path", REQUESTS)
+def test_arguments_with_a_flood_of_values_stay_text(path):
+    flood, quoted = (json.dumps({"a": value}) for value in ([[]] * 250_001, "[], " * 250_001))
+    calls = [read(path, past_call(path, text)).turns[1].calls[0] for text in (flood, quoted)]
+    assert [call.arguments for call in calls] == [flood, json.loads(quoted)]
+
+
+@pytest.mark.parametrize(
+    "thought", [{"type": "thinking", "thinking": "Hm"}, {"type": "reasoning", "text": "Hm"}]
+)
+def test_reasoning_replayed_as_a_part_of_chat_content_is_not_shown_as_text(thought):
+    parts = [thought, {"type": "redacted_thinking", "data": "x"}, {"type": "text", "text": "Yes"}]
+    messages = [
+        *HELLO,
+        {"role": "assistant", "content": parts},
+        {"role": "user", "content": [{"text": None}]},
+    ]
+    assert read(CHAT, body(CHAT, messages)).turns[1:] == [Assistant("Yes", "Hm"), User("")]
+
+
+@pytest.mark.parametrize("schema", [None, {"type": "array"}])
+def test_json_object_takes_a_schema_beside_it_or_a_null_one(schema):
+    asked = body(CHAT, response_format={"type": "json_object", "schema": schema})
+    assert read(CHAT, asked).setup.reply_format.schema == schema
+
+
 PREFILL = [*HELLO, {"role": "assistant", "content": "{", "prefix": True}]
 NAMESPACE = {"type": "namespace", "name": "n", "description": "x" * 1000, "tools": [{"name": "f"}] * 501}
 
@@ -206,7 +232,8 @@ NAMESPACE = {"type": "namespace", "name": "n", "description": "x" * 1000, "tools
         (RESPONSES, {"conversation": "c"}, "conversation: not supported"),
         (RESPONSES, {"input": [{"type": "item_reference", "id": "1"}]}, "input[0]: item_reference"),
         (RESPONSES, {"input": [{"id": "1"}]}, "input[0].role: "),
-        (RESPONSES, {"tools": [NAMESPACE]}, "tools[0]: the name and description"),
+        (RESPONSES, {"tools": [NAMESPACE] * 9}, "tools[3]: the names and descriptions"),
+        (MESSAGES, {"stop_sequences": ["x"] * 33}, "stop_sequences: 33 strings"),
     ],
 )
 def test_refusal_is_short_and_names_the_field(path, fields, start):

@@ -11,13 +11,6 @@ from gateway.services import Services
 async def chat(services: Services, exchange: Exchange) -> Response:
     compiled = await compile_to_generate(services, exchange, ChatRequest)
     request = compiled.request
-    generation = new_generation(
-        services,
-        exchange,
-        compiled,
-        label=request.rid,
-        priority=request.priority,
-        cache_salt=request.cache_salt,
-    )
+    generation = await new_generation(services, exchange, compiled)
     writer = ChatWriter(generation, services.vocabulary, services.model_name, request.stream_options)
     return Reply(generation, writer, services.settings, stream=bool(request.stream))

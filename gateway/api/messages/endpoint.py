@@ -10,7 +10,7 @@ from gateway.services import Services
 
 async def messages(services: Services, exchange: Exchange) -> Response:
     compiled = await compile_to_generate(services, exchange, MessagesRequest)
-    generation = new_generation(services, exchange, compiled)
+    generation = await new_generation(services, exchange, compiled)
     writer = MessagesWriter(generation, services.model_name)
     return Reply(generation, writer, services.settings, stream=bool(compiled.request.stream))
 

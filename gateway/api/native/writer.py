@@ -1,12 +1,16 @@
 """Writing a `/generate` reply. As in SGLang, each chunk of a stream holds the whole reply so far."""
 
 import time
+from collections import defaultdict
 from typing import Any
+
+from msgspec import Raw
 
 from gateway.api.openai import DONE, error_event, event
 from gateway.errors import RequestError
 from gateway.generation.choice import Choice, plain_text
 from gateway.generation.generation import Generation
+from gateway.http.exchange import to_json
 from gateway.reply.events import Event
 from gateway.reply.vocabulary import Vocabulary
 
@@ -23,6 +27,8 @@ class GenerateWriter:
         self._started_at = time.monotonic()
         self._texts: list[list[str]] = [[] for _ in generation.choices]
         self._sent_ids = [0] * len(generation.choices)
+        # Each position's logprobs as JSON, written once however many chunks repeat them.
+        self._scores: list[defaultdict[str, list[bytes]]] = [defaultdict(list) for _ in generation.choices]
 
     def open(self) -> bytes:
         return b""
@@ -64,15 +70,22 @@ class GenerateWriter:
         if choice.finish:
             meta["e2e_latency"] = time.monotonic() - self._started_at
         if sampling.top_logprobs is not None:
-            chosen = [
-                (token, scores.chosen) for token, scores in zip(choice.ids, choice.logprobs, strict=False)
-            ]
-            meta |= {"input_token_logprobs": [], "output_token_logprobs": self._scored(chosen)}
-        if sampling.top_logprobs:
-            meta["output_top_logprobs"] = [self._scored(scores.top) for scores in choice.logprobs]
-        if sampling.logprob_ids:
-            meta["output_token_ids_logprobs"] = [self._scored(scores.requested) for scores in choice.logprobs]
+            meta |= {"input_token_logprobs": [], **self._logprobs(choice)}
         return {"text": text, "output_ids": choice.ids, "meta_info": meta}
+
+    def _logprobs(self, choice: Choice) -> dict[str, Raw]:
+        sampling, written = choice.request.sampling, self._scores[choice.index]
+        chosen = written["output_token_logprobs"]
+        top = written["output_top_logprobs"] if sampling.top_logprobs else None
+        requested = written["output_token_ids_logprobs"] if sampling.logprob_ids else None
+        new = slice(len(chosen), None)
+        for token, scores in zip(choice.ids[new], choice.logprobs[new], strict=False):
+            chosen.append(to_json(self._scored([(token, scores.chosen)])[0]))
+            if top is not None:
+                top.append(to_json(self._scored(scores.top)))
+            if requested is not None:
+                requested.append(to_json(self._scored(scores.requested)))
+        return {name: Raw(b"[%b]" % b",".join(positions)) for name, positions in written.items()}
 
     def _scored(self, pairs: list[tuple[int, float]]) -> list[tuple[float, int, str | None]]:
         words = self._vocabulary

@@ -1,16 +1,17 @@
 """How Codex is told that its conversation has outgrown the context.
 
-After the usual 400 its turn fails. After an empty response that does not end the turn and reports
-more tokens than its window, it compacts its history and goes on.
+After the usual 400, or an incomplete response, its turn fails. After a completed response that does not
+end the turn and reports more tokens than its window, it compacts its history and goes on.
 """
 
 import msgspec
 
 from gateway.api.decoding import decode_body
+from gateway.api.responses.items import Json
 from gateway.api.responses.request import ResponsesRequest
-from gateway.api.responses.writer import Envelope, usage_body
+from gateway.api.responses.writer import Envelope, ResponsesWriter, usage_body
 from gateway.errors import PromptTooLong
-from gateway.generation.generation import Usage
+from gateway.generation.generation import Generation, Usage
 from gateway.http.exchange import EVENT_STREAM, Exchange, Whole
 from gateway.prompt.conversation import Assistant, Defaults
 from gateway.threads import by_size
@@ -18,35 +19,72 @@ from scheduler_bridge.client.fleet import new_wire_id
 
 # Codex may believe in a larger window than ours. Told a count within it, it would only repeat the request.
 ABOVE_ANY_WINDOW = 2**24
+SUMMARY_TOKENS = 16_384  # with the reasoning before it
 
 
 class TurnMetadata(msgspec.Struct):
     request_kind: str = ""
 
 
-async def ask_to_compact(exchange: Exchange, error: PromptTooLong, model: str) -> Whole | None:
-    """None for another client, and for Codex where only the real error will do."""
+def request_kind(exchange: Exchange) -> str:
+    """Empty for another client."""
     try:
-        metadata = msgspec.json.decode(exchange.header(b"x-codex-turn-metadata"), type=TurnMetadata)
+        return msgspec.json.decode(exchange.header(b"x-codex-turn-metadata"), type=TurnMetadata).request_kind
     except (msgspec.DecodeError, RecursionError):
-        return None
-    # A request to compact that is itself too long needs the 400: Codex then drops an item and tries again.
-    if metadata.request_kind != "turn" or not await by_size(
-        len(exchange.body), lambda: _can_compact(exchange.body)
-    ):
+        return ""
+
+
+def check_room_for_summary(prompt_tokens: int, context_length: int) -> None:
+    """Codex drops items only until its request to compact is accepted, and fails if the summary is cut."""
+    maximum = context_length - min(SUMMARY_TOKENS, context_length // 8)
+    if prompt_tokens > maximum:
+        raise PromptTooLong(prompt_tokens, maximum)
+
+
+async def ask_to_compact(exchange: Exchange, error: PromptTooLong, model: str) -> Whole | None:
+    """None where only the real error will do."""
+    if not await _can_compact(exchange.body):
         return None
     exchange.record.error = error.code
     envelope = Envelope(new_wire_id(), model, echo={})
-    usage = usage_body(Usage(error.tokens, 0, 0, 0)) | {"total_tokens": max(error.tokens, ABOVE_ANY_WINDOW)}
     created = envelope.event("response.created", response=envelope.response("in_progress"))
     completed = envelope.event(
-        "response.completed", response=envelope.response("completed", end_turn=False, usage=usage)
+        "response.completed", response=_overflowed(envelope, [], Usage(error.tokens, 0, 0, 0))
     )
     return Whole(created + completed, EVENT_STREAM)
 
 
-def _can_compact(body: bytes) -> bool:
+class CompactingWriter(ResponsesWriter):
+    """For a reply that only the end of the context can cut."""
+
+    def _finished(self, output: list[Json]) -> Json:
+        if self._choice.finish == "length":
+            return _overflowed(self._envelope, output, self._generation.usage())
+        return super()._finished(output)
+
+
+async def should_compact_if_cut(exchange: Exchange, generation: Generation, context_length: int) -> bool:
+    """Not when a limit on output would cut the reply, or when compacting could not make much more room."""
+    (choice,) = generation.choices
+    room = context_length - len(choice.prompt_ids)
+    if choice.request.sampling.max_tokens < room or room > context_length // 2:
+        return False
+    # A resumed request has earlier replies, and is spared a second reading.
+    return exchange.record.resumed or await _can_compact(exchange.body)
+
+
+def _overflowed(envelope: Envelope, output: list[Json], usage: Usage) -> Json:
+    counts = usage_body(usage)
+    counts["total_tokens"] = max(counts["total_tokens"], ABOVE_ANY_WINDOW)
+    return envelope.response("completed", output=output, end_turn=False, usage=counts)
+
+
+async def _can_compact(body: bytes) -> bool:
     """Compacting leaves only the user's messages. If those are too long, asking again would never end."""
-    request, _ = decode_body(msgspec.json.Decoder(ResponsesRequest).decode, body)
-    turns = request.conversation(Defaults(thinking=False)).turns
-    return bool(request.stream) and any(isinstance(turn, Assistant) for turn in turns)
+
+    def read() -> bool:
+        request, _ = decode_body(msgspec.json.Decoder(ResponsesRequest).decode, body)
+        turns = request.conversation(Defaults(thinking=False)).turns
+        return bool(request.stream) and any(isinstance(turn, Assistant) for turn in turns)
+
+    return await by_size(len(body), read)

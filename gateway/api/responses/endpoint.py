@@ -1,7 +1,7 @@
 """`POST /v1/responses`."""
 
 from gateway.api.conversation import compile_to_generate, new_generation
-from gateway.api.responses.codex import ask_to_compact
+from gateway.api.responses import codex
 from gateway.api.responses.request import ResponsesRequest
 from gateway.api.responses.writer import ResponsesWriter
 from gateway.errors import PromptTooLong
@@ -11,14 +11,22 @@ from gateway.services import Services
 
 
 async def responses(services: Services, exchange: Exchange) -> Response:
+    kind = codex.request_kind(exchange)
     try:
         compiled = await compile_to_generate(services, exchange, ResponsesRequest)
-        generation = new_generation(services, exchange, compiled)
+        if kind == "compaction":
+            codex.check_room_for_summary(len(compiled.ids), services.context_length)
+        generation = await new_generation(services, exchange, compiled)
     except PromptTooLong as error:
-        if answer := await ask_to_compact(exchange, error, services.model_name):
+        # A request to compact that is itself too long needs the 400: Codex drops an item and tries again.
+        if kind == "turn" and (answer := await codex.ask_to_compact(exchange, error, services.model_name)):
             return answer
         raise
     request = compiled.request
     tools = {services.template.tool_name(tool): tool for tool in compiled.setup.tools}
-    writer = ResponsesWriter(generation, services.model_name, tools, request.echo())
+    compacts = kind == "turn" and await codex.should_compact_if_cut(
+        exchange, generation, services.context_length
+    )
+    writer_class = codex.CompactingWriter if compacts else ResponsesWriter
+    writer = writer_class(generation, services.model_name, tools, request.echo())
     return Reply(generation, writer, services.settings, stream=bool(request.stream))
