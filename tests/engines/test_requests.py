@@ -91,6 +91,20 @@ def test_logprobs_that_vllm_cannot_give_are_refused_by_name():
         vllm.sampling_arguments(start(sampling={"top_logprobs": 2, "logprob_ids": (4,)}), STOPS, None)
 
 
+def test_named_ids_never_share_vllm_with_another_requests_top_logprobs():
+    top, named = Sampling(8, top_logprobs=2), Sampling(8, top_logprobs=0, logprob_ids=(4,))
+    kinds = vllm.LogprobKinds()
+    for running, later in ((top, named), (named, top)):
+        with (
+            kinds.admit(running),
+            kinds.admit(running),
+            kinds.admit(Sampling(8, top_logprobs=0)),
+            pytest.raises(ValueError, match="at the same time"),
+            kinds.admit(later),
+        ):
+            pass
+
+
 def test_ignore_eos_keeps_the_requests_own_stop_ids():
     assert stop_ids(Sampling(8, stop_ids=(9,)), frozenset({1, 2})) == {1, 2, 9}
     assert stop_ids(Sampling(8, stop_ids=(9,), ignore_eos=True), frozenset({1, 2})) == {9}

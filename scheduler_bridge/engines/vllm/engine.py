@@ -81,6 +81,7 @@ class VllmEngine:
         self._settings = settings
         self._files = fetch(settings.model, settings.revision)
         self._log = log = StepLog()
+        self._logprob_kinds = requests.LogprobKinds()
 
         # As `vllm serve` does: a forked child would inherit this process's threads' locks and sockets.
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
@@ -117,11 +118,11 @@ class VllmEngine:
             output_kind=RequestOutputKind.DELTA,
         )
         prompt = tokens_input(start.ids.tolist(), cache_salt=request.cache_salt)
-        async with aclosing(
-            self._llm.generate(prompt, sampling, **requests.generate_arguments(request))
-        ) as results:
-            async for result in results:
-                yield requests.to_output(request, result)
+        with self._logprob_kinds.admit(request.sampling):
+            results = self._llm.generate(prompt, sampling, **requests.generate_arguments(request))
+            async with aclosing(results):
+                async for result in results:
+                    yield requests.to_output(request, result)
 
     async def flush(self) -> bool:
         return bool(await self._llm.reset_prefix_cache())

@@ -1,6 +1,8 @@
 """A request in vLLM's terms, and its outputs in ours."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,24 @@ from scheduler_bridge.protocol import Constraint, Ids, Logprobs, Output, Samplin
 # Past 128 stop ids or 1024 biases, vLLM's GPU runner raises inside its step, which ends the engine.
 MAX_STOP_IDS = 112  # leaves room for the ids that vLLM adds; the relay stops at any of the rest
 MAX_BIASES = 1024
+
+
+class LogprobKinds:
+    """Keeps two kinds of request apart: one that names ids replaces its whole batch's top logprobs."""
+
+    def __init__(self) -> None:
+        self._running: Counter[str] = Counter()
+
+    @contextmanager
+    def admit(self, sampling: Sampling) -> Iterator[None]:
+        kind = "named" if sampling.logprob_ids else "top" if sampling.top_logprobs else "neither"
+        if kind != "neither" and self._running["top" if kind == "named" else "named"]:
+            raise ValueError("vLLM cannot serve top logprobs and token_ids_logprob at the same time")
+        self._running[kind] += 1
+        try:
+            yield
+        finally:
+            self._running[kind] -= 1
 
 
 def generate_arguments(request: Submit) -> dict[str, Any]:
