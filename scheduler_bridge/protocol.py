@@ -108,7 +108,7 @@ class EngineStats(Data, frozen=True):
 
 
 class Logprobs(Data, frozen=True):
-    """For one generated id, from the model's raw logits. Values are finite."""
+    """For one generated id, before the temperature. Values are finite."""
 
     chosen: float
     top: list[tuple[int, float]] = []  # most likely first

@@ -24,6 +24,8 @@ Budget = Annotated[int, Meta(ge=-1, le=2**31 - 1)]  # -1 is none
 Label = Annotated[str, Meta(min_length=1, max_length=256)]
 Priority = Annotated[int, Meta(ge=-100, le=100)]
 CacheSalt = Annotated[str, Meta(max_length=256)]
+# By the `id` of what was asked: a batch shares one, and would otherwise convert it a thousand times.
+KnownBiases = dict[int, dict[int, float]]
 
 
 class SamplingFields(Struct, kw_only=True):
@@ -66,6 +68,7 @@ def normalize(
     room: int,
     vocab_size: int,
     logprob_ids: Sequence[int] = (),
+    known_biases: KnownBiases | None = None,
 ) -> Sampling:
     """`room` is what the prompt leaves of the context. A `max_tokens` beyond it is clamped."""
     min_tokens = asked.min_tokens or 0
@@ -79,6 +82,9 @@ def normalize(
     for field, ids in (("stop_token_ids", asked.stop_token_ids), ("token_ids_logprob", logprob_ids)):
         if ids:
             check_token_ids(ids, vocab_size, field)
+    biases = {} if known_biases is None else known_biases
+    if id(asked.logit_bias) not in biases:
+        biases[id(asked.logit_bias)] = _logit_bias(asked.logit_bias or {}, vocab_size)
     return Sampling(
         max_tokens=max_tokens,
         min_tokens=min(min_tokens, max_tokens),
@@ -90,7 +96,7 @@ def normalize(
         presence_penalty=asked.presence_penalty or 0.0,
         repetition_penalty=max(_stated(asked.repetition_penalty, defaults.repetition_penalty, 1.0), TINY),
         seed=None if asked.seed is None or asked.seed == -1 else asked.seed % 2**63,
-        logit_bias=_logit_bias(asked.logit_bias, vocab_size) if asked.logit_bias else {},
+        logit_bias=biases[id(asked.logit_bias)],
         stop_ids=tuple(asked.stop_token_ids or ()),
         ignore_eos=bool(asked.ignore_eos),
         top_logprobs=asked.top_logprobs,

@@ -33,6 +33,10 @@ class Choice:
         """Whether it ended by handing over whole calls. A reply that was cut off did not."""
         return self.finish == "stop" and self._last_call_event is CallEnd
 
+    @property
+    def stopped_in_call(self) -> bool:
+        return self.finish == "stop" and self._last_call_event is CallStart
+
     def read(self) -> list[Event]:
         """Turn the unread outputs into events. Afterwards `finish` says whether the reply is over."""
         outputs, self.unread = self.unread, []

@@ -5,6 +5,7 @@ from itertools import zip_longest
 
 import msgspec
 
+from gateway.api.decoding import mend_surrogates
 from gateway.history.memory import Entry
 from gateway.history.spans import common_length
 from gateway.observe.record import Divergence
@@ -48,4 +49,4 @@ def find_divergence(old: Entry, new: Entry, known_equal_ids: int = 0) -> Diverge
 
 def _role(entry: Entry, index: int) -> object:
     item = bytes(entry.items[entry.ends[index - 1] if index else 0 : entry.ends[index]])
-    return msgspec.json.decode(item.lstrip(b", \t\r\n"), type=_Role).role
+    return msgspec.json.decode(mend_surrogates(item.lstrip(b", \t\r\n")), type=_Role).role

@@ -63,7 +63,7 @@ class Channel:
             return commands
 
     def send(self, outputs: list[Output]) -> None:
-        """Report one step. A step with no outputs, such as a prefill chunk, still shows that the engine lives."""
+        """Report one step. One with no outputs, such as a prefill chunk, still shows that the engine lives."""
         self.last_step_at = time.monotonic()
         if outputs:
             self._deliver(outputs)
@@ -72,6 +72,9 @@ class Channel:
 class Engine(Protocol):
     @property
     def info(self) -> EngineInfo: ...
+
+    def why_unable(self, request: Submit) -> str | None:
+        """What of a valid request this engine can never serve. Runs on the server's loop."""
 
     def check(self, constraint: Constraint) -> None:
         """Raise ValueError, with a short reason, if it does not compile. Runs on a helper thread."""

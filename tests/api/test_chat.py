@@ -22,12 +22,17 @@ REPLY = (
 
 
 @pytest.fixture(scope="module")
-def scripted(tmp_path_factory):
+def scripted_server(tmp_path_factory):
     replies = tmp_path_factory.mktemp("chat") / "replies.jsonl"
     replies.write_text(json.dumps({"text": REPLY}))
     flags = ["--engine", "sim", "--sim-replies", replies, "--sim-token-ms", 0.5]
     with serve("--model", v4_folder(), *flags) as server:
-        yield openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0).chat.completions
+        yield server
+
+
+@pytest.fixture(scope="module")
+def scripted(scripted_server):
+    return openai.OpenAI(base_url=f"{scripted_server.url}/v1", api_key="none", max_retries=0).chat.completions
 
 
 def calls_of(message):
@@ -57,6 +62,22 @@ def test_stream_helper_rebuilds_the_unstreamed_reply(scripted):
     assert calls_of(theirs) == calls_of(ours)
     assert rebuilt.usage.total_tokens == whole.usage.total_tokens
     assert len({call.id for call in [*ours.tool_calls, *theirs.tool_calls]}) == 4
+
+
+def test_stream_helper_rebuilds_a_reply_that_has_no_text(scripted):
+    whole = scripted.create(model="m", messages=HI, stop="</think>")
+    with scripted.stream(model="m", messages=HI, stop="</think>") as stream:
+        assert (
+            stream.get_final_completion().choices[0].message.content == whole.choices[0].message.content == ""
+        )
+
+
+def test_call_that_stops_half_way_counts_as_malformed(scripted_server, scripted):
+    def malformed_calls(**limit):
+        answer = scripted.with_raw_response.create(model="m", messages=HI, tools=TOOLS, **limit)
+        return scripted_server.record(answer.headers["x-request-id"]).get("malformed_calls", 0)
+
+    assert (malformed_calls(stop="print"), malformed_calls(max_tokens=60)) == (1, 0)
 
 
 def test_long_argument_streams_in_pieces_that_repeat_no_id_or_name(scripted):

@@ -10,7 +10,7 @@ from gateway.cli import main
 from scheduler_bridge import engines
 from scheduler_bridge.engines.interface import Start
 
-KILLS, HANGS = 13, 14  # as a prompt's first id
+KILLS, HANGS, IDLES = 13, 14, 15  # as a prompt's first id; after the last it still obeys commands
 
 
 class Odd:
@@ -19,6 +19,9 @@ class Odd:
         ranks = int(os.environ.get("ODD_RANKS", 1))
         self.info = replace(sim.info, ranks=ranks, capabilities=sim.info.capabilities.difference(lacking))
         self.check, self._sim = sim.check, sim
+
+    def why_unable(self, request):
+        return "seed: 13 is unlucky" if request.sampling.seed == 13 else None
 
     def run(self, channel):
         receive = channel.receive
@@ -30,6 +33,8 @@ class Odd:
             return command
         if command.ids[0] == KILLS:
             os._exit(1)
+        if command.ids[0] == IDLES:
+            return None
         if command.ids[0] == HANGS:
             time.sleep(600)
         request = command.request

@@ -12,7 +12,7 @@ from scheduler_bridge import model_files
 from scheduler_bridge.client.errors import NotAccepted
 from scheduler_bridge.client.stream import remainder
 from scheduler_bridge.protocol import Constraint, Reasoning, Sampling, Submit
-from tests.bridge.odd_engine import HANGS, KILLS
+from tests.bridge.odd_engine import HANGS, IDLES, KILLS
 from tests.bridge.rig import SMOL, Reply, ask, prompt, until
 
 SLOW = ("--sim-token-ms", 10)
@@ -192,11 +192,19 @@ def test_with_no_other_scheduler_a_frozen_one_gives_a_retryable_error_within_ten
     assert refusal.value.status_code == 503 and "retry-after" in refusal.value.response.headers
 
 
-async def test_a_hung_engine_is_noticed_even_if_each_client_gives_up_first(rig):
+async def test_what_an_engine_can_never_serve_is_invalid_and_goes_nowhere_else(rig):
+    fleet = await rig.fleet(*rig.several(2, odd={}))
+    with pytest.raises(NotAccepted, match="seed: 13") as refusal:
+        await ask(fleet, prompt(0), sampling=Sampling(4, seed=13))
+    assert refusal.value.reason == "invalid"
+
+
+@pytest.mark.parametrize("fault", [HANGS, IDLES])
+async def test_a_hung_engine_is_noticed_even_if_each_client_gives_up_first(rig, fault):
     running = rig.start("--stall-timeout-s", 1, odd={})
     fleet = await rig.fleet(running)
     for _ in range(20):
-        reply = await Reply(fleet, prompt(0, after=[HANGS])).opened()
+        reply = await Reply(fleet, prompt(0, after=[fault])).opened()
         await asyncio.sleep(0.4)
         reply.stream.close()
         await asyncio.sleep(0.1)

@@ -82,13 +82,29 @@ def test_a_budget_counts_from_the_replys_first_id(ids, in_vllm):
 
 def test_nothing_that_would_end_vllm_reaches_it():
     assert len(vllm.sampling_arguments(start(), frozenset(range(130)), None)["stop_token_ids"]) < 128
-    with pytest.raises(ValueError, match="logit_bias has 1025 entries; vLLM takes 1024"):
-        vllm.sampling_arguments(start(sampling={"logit_bias": dict.fromkeys(range(1025), 1.0)}), STOPS, None)
 
 
-def test_logprobs_that_vllm_cannot_give_are_refused_by_name():
-    with pytest.raises(ValueError, match="token_ids_logprob"):
-        vllm.sampling_arguments(start(sampling={"top_logprobs": 2, "logprob_ids": (4,)}), STOPS, None)
+@pytest.mark.parametrize(
+    ("fields", "speculates", "named"),
+    [
+        ({"logit_bias": dict.fromkeys(range(1025), 1.0)}, False, "logit_bias"),
+        ({"top_logprobs": 2, "logprob_ids": (4,)}, False, "token_ids_logprob"),
+        ({"top_logprobs": 0, "logprob_ids": tuple(range(129))}, False, "token_ids_logprob"),
+        ({"min_p": 0.1}, True, "min_p"),
+        ({"min_p": 0.1, "top_logprobs": 0, "logprob_ids": tuple(range(128))}, False, ""),
+    ],
+)
+def test_what_vllm_can_never_serve_is_refused_by_name(fields, speculates, named):
+    assert (vllm.why_unable(Sampling(8, **fields), speculates=speculates) or "").partition(":")[0] == named
+
+
+def test_sglang_refuses_min_tokens_only_under_a_constraint():
+    constraint, at_least_two = Constraint("json_schema", "{}"), {"min_tokens": 2}
+    assert sglang.why_unable(start(sampling=at_least_two, constraint=constraint).request).startswith(
+        "min_tokens"
+    )
+    assert not sglang.why_unable(start(sampling=at_least_two).request)
+    assert not sglang.why_unable(start(constraint=constraint).request)
 
 
 def test_named_ids_never_share_vllm_with_another_requests_top_logprobs():

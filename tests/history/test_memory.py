@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from gateway.errors import BodyTooLarge
+from gateway.errors import BodyTooLarge, InvalidRequest
 from gateway.history import compiler
 from gateway.observe.record import Divergence
 from gateway.tokens.shadow import Shadow
@@ -90,6 +90,24 @@ async def test_divergence_says_where_and_how_many_tokens(encoder, edit, at, inde
     (old, _), (new, _) = await gateway.send(BODY), await gateway.send(changed)
     same = next(position for position, (a, b) in enumerate(zip(old, new, strict=False)) if a != b)
     assert gateway.record.divergence == Divergence(at, index, len(old) - same)
+
+
+async def test_divergence_in_a_message_with_half_an_emoji(encoder):
+    gateway, body = Gateway(encoder), copy.deepcopy(BODY)
+    body["messages"][0]["content"] += "\ud83d"
+    await gateway.send(body)
+    edit_message(0)(body)
+    await gateway.send(next_turn(body))
+    assert gateway.record.divergence.at == "system"
+
+
+async def test_limit_on_unbroken_text_counts_the_known_messages_too(encoder):
+    gateway, body = Gateway(encoder), BODY
+    for seed in range(2):
+        body = next_turn(next_turn(body, seed=seed), seed=seed + 10)
+        body["messages"][-3]["content"] = " " * 600_000
+        outcome = await gateway.send(body)
+    assert outcome[0] is InvalidRequest and "unbroken" in outcome[1]
 
 
 async def test_limit_on_json_values_counts_the_known_messages_too(encoder, monkeypatch):

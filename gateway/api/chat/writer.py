@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from msgspec import Raw
+
 from gateway.api.chat.request import StreamOptions
 from gateway.api.chunks import ChunkWriter
 from gateway.generation.choice import Choice, parts
@@ -9,6 +11,7 @@ from gateway.generation.generation import Generation
 from gateway.http.exchange import to_json
 from gateway.reply.events import CallArguments, CallStart, Event, Text, Thought
 from gateway.reply.vocabulary import Vocabulary
+from scheduler_bridge.protocol import Logprobs
 
 
 class ChatWriter(ChunkWriter):
@@ -52,7 +55,9 @@ class ChatWriter(ChunkWriter):
         for delta in deltas:
             data += self._delta(choice, delta)
         if choice.finish:
-            data += self._delta(choice, {}, finish_reason=_finish_reason(choice))
+            # Stream helpers would rebuild a reply with neither text nor calls as one whose content is null.
+            last = {} if self._calls[choice.index] else {"content": ""}
+            data += self._delta(choice, last, finish_reason=_finish_reason(choice))
         return data
 
     def whole(self) -> object:
@@ -94,14 +99,13 @@ class ChatWriter(ChunkWriter):
         """For the tokens read since the last call."""
         new = slice(self._logprobs_sent[choice.index], choice.text_ids)
         self._logprobs_sent[choice.index] = choice.text_ids
-        content = [
-            {
-                **self._token(token, scores.chosen),
-                "top_logprobs": [self._token(*other) for other in scores.top],
-            }
-            for token, scores in zip(choice.ids[new], choice.logprobs[new], strict=False)
-        ]
+        content = [self._position(*each) for each in zip(choice.ids[new], choice.logprobs[new], strict=False)]
         return {"content": content, "refusal": None}
+
+    def _position(self, token: int, scores: Logprobs) -> Raw:
+        """Encoded at once: as Python objects, a long reply's logprobs take ten times the memory."""
+        top = [self._token(*other) for other in scores.top]
+        return Raw(to_json({**self._token(token, scores.chosen), "top_logprobs": top}))
 
     def _token(self, token: int, logprob: float) -> dict[str, Any]:
         data = self._vocabulary.token_bytes(token)

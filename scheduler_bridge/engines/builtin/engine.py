@@ -17,7 +17,7 @@ from scheduler_bridge.engines.builtin.sampling import Sampler
 from scheduler_bridge.engines.builtin.sequence import TokenSequence
 from scheduler_bridge.engines.interface import Cancel, Channel, Flush, Start, Stop
 from scheduler_bridge.model_files import ModelFiles
-from scheduler_bridge.protocol import Constraint, EngineInfo, EngineStats, Finish, Output
+from scheduler_bridge.protocol import Constraint, EngineInfo, EngineStats, Finish, Output, Submit
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +44,9 @@ class BuiltinEngine:
         self._outputs: list[Output] = []
         self._arrivals = count()
         self._graph_steps = self._eager_steps = 0
+
+    def why_unable(self, request: Submit) -> None:
+        return None
 
     def check(self, constraint: Constraint) -> None:
         self._grammars.compile(constraint)

@@ -26,7 +26,7 @@ from scheduler_bridge.engines.interface import Channel, Start
 from scheduler_bridge.engines.sglang import launch, requests
 from scheduler_bridge.errors import StartupError
 from scheduler_bridge.model_files import ModelFiles, fetch
-from scheduler_bridge.protocol import Constraint, EngineInfo, EngineStats, Output
+from scheduler_bridge.protocol import Constraint, EngineInfo, EngineStats, Output, Submit
 from scheduler_bridge.settings import SchedulerSettings
 
 FLUSH_WAIT_S = 1.0  # SGLang flushes only when idle, which it becomes a step after its last output
@@ -105,6 +105,9 @@ class SGLangEngine:
                 **{name: state[name] for name in shown},
             },
         )
+
+    def why_unable(self, request: Submit) -> str | None:
+        return requests.why_unable(request)
 
     def check(self, constraint: Constraint) -> None:
         try:

@@ -12,6 +12,13 @@ from scheduler_bridge.engines.interface import Start
 from scheduler_bridge.protocol import Logprobs, Output, Submit
 
 
+def why_unable(request: Submit) -> str | None:
+    # SGLang would forbid the end that a complete grammar demands, and then fail the request.
+    if request.constraint and request.sampling.min_tokens:
+        return "min_tokens: SGLang cannot combine it with a reply format, a strict tool or a forced call"
+    return None
+
+
 def generate_arguments(start: Start, stops: frozenset[int]) -> dict[str, Any]:
     """For `Engine.async_generate`."""
     request, sampling = start.request, start.request.sampling

@@ -8,7 +8,16 @@ from scheduler_bridge.engines.interface import Cancel, Channel, Flush, Start, St
 from scheduler_bridge.engines.sim.cache import BlockCache
 from scheduler_bridge.engines.sim.replies import Replies
 from scheduler_bridge.model_files import ModelFiles
-from scheduler_bridge.protocol import Constraint, EngineInfo, EngineStats, Finish, Logprobs, Output, Sampling
+from scheduler_bridge.protocol import (
+    Constraint,
+    EngineInfo,
+    EngineStats,
+    Finish,
+    Logprobs,
+    Output,
+    Sampling,
+    Submit,
+)
 from scheduler_bridge.settings import SchedulerSettings
 
 DEFAULT_CACHE_TOKENS = 32 * 2**20
@@ -40,6 +49,9 @@ class Sim:
         self._replies = Replies(files, settings.sim_replies)
         self._cache = BlockCache(settings.cache_tokens or DEFAULT_CACHE_TOKENS)
         self._requests: dict[str, _Request] = {}
+
+    def why_unable(self, request: Submit) -> None:
+        return None
 
     def check(self, constraint: Constraint) -> None:
         """Constraints are accepted, and not enforced."""

@@ -27,7 +27,7 @@ from scheduler_bridge.engines.interface import Channel, Start
 from scheduler_bridge.engines.vllm import launch, requests
 from scheduler_bridge.errors import StartupError
 from scheduler_bridge.model_files import ModelFiles, fetch
-from scheduler_bridge.protocol import Constraint, EngineInfo, EngineStats, Output
+from scheduler_bridge.protocol import Constraint, EngineInfo, EngineStats, Output, Submit
 from scheduler_bridge.settings import SchedulerSettings
 
 
@@ -95,7 +95,11 @@ class VllmEngine:
             )
         config = self._llm.vllm_config
         self._rank_cache_tokens: int = config.cache_config.kv_cache_size_tokens or 0
+        self._speculates = config.speculative_config is not None
         self.info = _describe(config)
+
+    def why_unable(self, request: Submit) -> str | None:
+        return requests.why_unable(request.sampling, speculates=self._speculates)
 
     def check(self, constraint: Constraint) -> None:
         try:

@@ -14,6 +14,19 @@ from scheduler_bridge.protocol import Constraint, Ids, Logprobs, Output, Samplin
 # Past 128 stop ids or 1024 biases, vLLM's GPU runner raises inside its step, which ends the engine.
 MAX_STOP_IDS = 112  # leaves room for the ids that vLLM adds; the relay stops at any of the rest
 MAX_BIASES = 1024
+MAX_LOGPROB_IDS = 128
+
+
+def why_unable(sampling: Sampling, *, speculates: bool) -> str | None:
+    if len(sampling.logit_bias) > MAX_BIASES:
+        return f"logit_bias: {len(sampling.logit_bias)} ids; vLLM takes {MAX_BIASES}"
+    if len(sampling.logprob_ids) > MAX_LOGPROB_IDS:
+        return f"token_ids_logprob: {len(sampling.logprob_ids)} ids; vLLM takes {MAX_LOGPROB_IDS}"
+    if sampling.top_logprobs and sampling.logprob_ids:
+        return "token_ids_logprob: vLLM reports these or the top logprobs, not both; ask for one"
+    if speculates and (sampling.min_p or sampling.logit_bias):
+        return f"{'min_p' if sampling.min_p else 'logit_bias'}: vLLM has none under speculative decoding"
+    return None
 
 
 class LogprobKinds:
@@ -47,10 +60,6 @@ def generate_arguments(request: Submit) -> dict[str, Any]:
 def sampling_arguments(start: Start, stops: frozenset[int], think_id: int | None) -> dict[str, Any]:
     """For `SamplingParams`."""
     sampling, reasoning = start.request.sampling, start.request.reasoning
-    if sampling.top_logprobs and sampling.logprob_ids:
-        raise ValueError("vLLM reports top logprobs or those of token_ids_logprob, not both; ask for one")
-    if len(sampling.logit_bias) > MAX_BIASES:
-        raise ValueError(f"logit_bias has {len(sampling.logit_bias)} entries; vLLM takes {MAX_BIASES}")
     budget = reasoning.budget if reasoning else None
     return {
         "max_tokens": sampling.max_tokens,
