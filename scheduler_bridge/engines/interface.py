@@ -63,7 +63,7 @@ class Channel:
             return commands
 
     def send(self, outputs: list[Output]) -> None:
-        """Report one step. One with no outputs, such as a prefill chunk, still shows that the engine lives."""
+        """Report one step. An empty one, such as a prefill chunk, still shows that the engine lives."""
         self.last_step_at = time.monotonic()
         if outputs:
             self._deliver(outputs)
