@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import httpx
 import msgspec
@@ -41,7 +42,8 @@ def tokenizing(rounds: int) -> Iterator[Row]:
     def measure(body: Json) -> tuple[float, float, float]:
         request = msgspec.json.decode(msgspec.json.encode(body), type=ChatRequest)
         prompt = template.render(request.conversation(Defaults(thinking=True)))
-        text, ids = prompt.text(), []
+        text = prompt.text()
+        ids: list[Any] = []
         fast = _ms(lambda: ids.append(runner.run(encoder.encode(prompt.content, limit=2**20)).ids))
         plain = _ms(lambda: ids.append(encoder.reference.encode(text, add_special_tokens=False).ids))
         whole = connection.round_trip(post(body)) * 1000
