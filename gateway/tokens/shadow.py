@@ -22,7 +22,8 @@ class Shadow:
         self._rate = rate
         self._on_result = on_result
         self._busy = threading.Lock()
-        self._rested_at = 0.0
+        self._thread: threading.Thread | None = None
+        self._started = self._rested_at = 0.0
 
     def offer(self, kind: str, check: Callable[[], bool], on_mismatch: Callable[[], None]) -> None:
         """Start `check` if it is sampled, the budget allows and no other is running. Never waits."""
@@ -31,12 +32,21 @@ class Shadow:
         if time.monotonic() < self._rested_at:
             self._busy.release()
             return
-        threading.Thread(
+        self._thread = threading.Thread(
             target=self._run, args=(kind, check, on_mismatch), name="shadow", daemon=True
-        ).start()
+        )
+        self._thread.start()
+
+    def rest(self) -> None:
+        """A long check calls this between its steps. In one stretch it would slow requests for seconds."""
+        if threading.current_thread() is self._thread:
+            time.sleep(max(0, self._paid_for_at() - time.monotonic()))
+
+    def _paid_for_at(self) -> float:
+        return self._started + time.thread_time() / CPU_SHARE  # each check has a new thread
 
     def _run(self, kind: str, check: Callable[[], bool], on_mismatch: Callable[[], None]) -> None:
-        started, cpu_before = time.monotonic(), time.thread_time()
+        self._started = time.monotonic()
         try:
             if sys.platform == "linux":  # elsewhere this would slow the whole process
                 os.nice(NICENESS)
@@ -49,5 +59,5 @@ class Shadow:
             # The error's message could quote a prompt.
             logger.error("the %s shadow check raised %s", kind, type(error).__name__)
         finally:
-            self._rested_at = started + (time.thread_time() - cpu_before) / CPU_SHARE
+            self._rested_at = self._paid_for_at()
             self._busy.release()

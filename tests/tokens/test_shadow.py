@@ -59,6 +59,25 @@ def test_costly_check_pauses_checking(monkeypatch):
     assert results == [("tokens", True)]
 
 
+def test_a_check_rests_between_its_steps_for_what_they_cost(monkeypatch):
+    rests = []
+
+    def check():
+        while time.thread_time() < 0.1:
+            pass
+        shadow.rest()
+        return True
+
+    monkeypatch.setattr(shadow_module, "CPU_SHARE", 1e-4)
+    monkeypatch.setattr(time, "sleep", rests.append)
+    shadow, results = recording(1)
+    shadow.rest()  # not on a check's thread
+    shadow.offer("tokens", check, pytest.fail)
+    settle()
+    assert results == [("tokens", True)]
+    assert len(rests) == 1 and rests[0] > 900
+
+
 def test_check_that_raises_is_logged_without_its_text_and_checking_goes_on(unlimited, caplog):
     shadow, results = recording(1)
     turned_off = []
