@@ -42,6 +42,8 @@ class BlockCache:
 
     def visit(self, ids: Ids, salt: str | None) -> int:
         """Cache a prompt, and return how many of its tokens were there. The last is always computed."""
+        if min(len(ids) - 1, self.capacity_tokens) < BLOCK_TOKENS:
+            return 0
         hashes = _block_hashes(ids[:-1], salt)
         hits = next((index for index, block in enumerate(hashes) if block not in self._blocks), len(hashes))
         for index in range(hits, len(hashes)):
