@@ -23,7 +23,7 @@ class _Role(msgspec.Struct):
 def find_divergence(old: Entry, new: Entry, known_equal_ids: int = 0) -> Divergence | None:
     """None if `new` extends `old`. The generation header may differ: that costs only a token or two."""
     old_rest, new_rest = (entry.ids[known_equal_ids:].data.cast("B") for entry in (old, new))
-    equal_ids = known_equal_ids + common_length(old_rest, new_rest) // old.ids.itemsize
+    equal_ids = known_equal_ids + common_length(old_rest, bytes(new_rest)) // old.ids.itemsize
     if equal_ids >= old.marks[-1].id_offset:
         return None
     lost = len(old.ids) - equal_ids
@@ -40,7 +40,7 @@ def find_divergence(old: Entry, new: Entry, known_equal_ids: int = 0) -> Diverge
     # The ids give the turn. The bytes give the message, unless they differ first in what reaches no prompt.
     turn = bisect_right(old.marks, equal_ids, key=lambda mark: mark.id_offset)
     first, last = old.marks[turn - 1].item if turn else 0, old.marks[turn].item - 1
-    changed = bisect_right(old.ends, common_length(old.items, new.items))
+    changed = bisect_right(old.ends, common_length(old.items, bytes(new.items)))
     index = changed if first <= changed <= last else first
     if not turn and _role(old, index) in ("system", "developer"):
         return Divergence("system", index, lost)

@@ -1,6 +1,7 @@
 """Messages for the operator, and one JSON line for each request. Both go to standard error."""
 
 import logging
+import select
 import sys
 import threading
 from collections import deque
@@ -51,9 +52,11 @@ class RequestLog:
         while not closing:
             closing = self._closing.wait(FLUSH_S)
             while self._lines:
-                line = self._lines.popleft()
-                sys.stderr.write(line.decode())
-                self._written_bytes += len(line)
+                lines = self._lines.popleft()
+                while self._lines and len(lines) + len(self._lines[0]) <= select.PIPE_BUF:
+                    lines += self._lines.popleft()  # a pipe keeps this much whole among the workers' writes
+                sys.stderr.write(lines.decode())
+                self._written_bytes += len(lines)
             if self._is_dropping:
                 self._is_dropping = False
                 logger.warning("standard error was not being read; some requests' lines were dropped")

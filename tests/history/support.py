@@ -1,3 +1,4 @@
+import asyncio
 import json
 
 from gateway.api.chat.request import ChatRequest
@@ -39,6 +40,7 @@ class Gateway:
             got = await self._compiler.compile(
                 KINDS[path], data, self.record, owner=owner, limit=limit, remember=True
             )
+            await asyncio.sleep(0)  # it is remembered on the loop's next turn
             options = got.setup, got.request.sampling(), got.request.stream, got.in_reasoning, got.in_block
         except RequestError as error:
             return type(error), str(error)

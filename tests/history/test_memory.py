@@ -126,7 +126,7 @@ async def test_shadow_check_turns_resuming_off_only_on_a_mismatch(encoder, monke
     gateway = Gateway(encoder, shadow=Shadow(1, lambda *result: (results.append(result), checked.set())))
     await gateway.send(BODY)
     if is_broken:
-        monkeypatch.setattr(compiler, "common_length", lambda old, new: len(old))
+        monkeypatch.setattr(compiler, "common_length", lambda old, *new: len(old))
     body = next_turn(copy.deepcopy(BODY))
     body["messages"][-3]["content"] = (
         body["messages"][-3]["content"][:-50] + body["messages"][-3]["content"][-50:].upper()

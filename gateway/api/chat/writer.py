@@ -13,6 +13,15 @@ from gateway.reply.events import CallArguments, CallStart, Event, Text, Thought
 from gateway.reply.vocabulary import Vocabulary
 from scheduler_bridge.protocol import Logprobs
 
+_TEXT, _THOUGHT, _ARGUMENTS = (
+    b'{"index":%%d,"delta":{%b},"finish_reason":null}' % delta
+    for delta in (
+        b'"content":%b',
+        b'"reasoning_content":%b',
+        b'"tool_calls":[{"index":%d,"function":{"arguments":%b}}]',
+    )
+)
+
 
 class ChatWriter(ChunkWriter):
     def __init__(
@@ -29,6 +38,15 @@ class ChatWriter(ChunkWriter):
         return b""
 
     def write(self, choice: Choice, events: list[Event]) -> bytes:
+        if len(events) == 1 and not (self._unopened or choice.finish or choice.logprobs):
+            # Nearly every token takes this way, which builds no dictionary.
+            event, index = events[0], choice.index
+            if type(event) is Text:
+                return self._chunk(_TEXT % (index, to_json(event.text)))
+            if type(event) is Thought:
+                return self._chunk(_THOUGHT % (index, to_json(event.text)))
+            if type(event) is CallArguments:
+                return self._chunk(_ARGUMENTS % (index, self._calls[index] - 1, to_json(event.text)))
         data = b""
         # The role waits for the first token: clients time that by the first chunk.
         if self._unopened and choice in self._unopened:
