@@ -115,6 +115,7 @@ class Services:
             due = time.monotonic() + TICK_S
             await asyncio.sleep(TICK_S)
             self.metrics.loop_lag.observe(max(0.0, time.monotonic() - due))
+            self.metrics.flush()
             self.update_gauges()
 
     async def _watch_keys(self) -> None:

@@ -102,8 +102,9 @@ def conversations(rounds: int) -> Iterator[Row]:
     ):
         servers = [roomy, cramped, forgetful]
         interleave(servers, ([post(body)] * 3 for body in first_turns))
+        before = roomy.metric("forebay_resumed_conversations_total")  # some begin with the same file
         _, evicted, cold = interleave(servers, ([post(next_turn(body))] * 3 for body in first_turns))
-        resumed = Sample([roomy.metric("forebay_resumed_conversations_total")], "resumed")
+        resumed = Sample([roomy.metric("forebay_resumed_conversations_total") - before], "resumed")
         sent = Sample([len(first_turns)], "sent")
         yield Row(
             "Live conversations of 100k tokens", resumed, sent, resumed.median / sent.median, 1, at_least=True
