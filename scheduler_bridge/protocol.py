@@ -170,6 +170,10 @@ class Submit(Message, frozen=True, kw_only=True):
     # `reasoning` already describe what is left.
     resumed: int = 0
     trail: Trail | None = None  # absent when the gateway never has a choice of place
+    # Of two prompts that a gateway sends under one number, one begins with the other. So it may leave
+    # out the first `omitted` ids. If the scheduler has "forgotten" them, it sends the whole prompt.
+    lineage: int | None = None
+    omitted: Count = 0
 
 
 class Abort(Message, frozen=True):
@@ -214,7 +218,7 @@ class Accepted(Message, frozen=True):
 
 class Refused(Message, frozen=True):
     id: str
-    reason: Literal["full", "draining", "invalid"]
+    reason: Literal["full", "draining", "invalid", "forgotten"]
     message: str
 
 

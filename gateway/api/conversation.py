@@ -61,6 +61,7 @@ async def new_generation(services: Services, exchange: Exchange, compiled: Compi
         label=request.rid,
         priority=request.priority,
         cache_salt=request.cache_salt,
+        lineage=compiled.lineage,
     )
     return Generation(services, exchange, [ask])
 

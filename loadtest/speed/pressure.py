@@ -1,6 +1,7 @@
 """What others feel while the gateway works hard or refuses."""
 
 import itertools
+import os
 import subprocess
 import sys
 import threading
@@ -68,8 +69,10 @@ async def only_read(scope: Scope, receive: Receive, send: Send) -> None:
 def _reader() -> Iterator[Running]:
     port = free_port()
     flags = ["--port", str(port), "--lifespan", "off", "--log-level", "error"]
+    # As in a gateway, or this server alone would fault each body's pages in anew.
+    env = os.environ | {"MALLOC_MMAP_THRESHOLD_": str(32 * 2**20), "MALLOC_TRIM_THRESHOLD_": str(64 * 2**20)}
     with subprocess.Popen(
-        [sys.executable, "-m", "uvicorn", f"{__name__}:only_read", *flags], cwd=ROOT
+        [sys.executable, "-m", "uvicorn", f"{__name__}:only_read", *flags], cwd=ROOT, env=env
     ) as process:
         try:
             wait_until(lambda: answers(f"http://127.0.0.1:{port}"))

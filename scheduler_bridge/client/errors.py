@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-Reason = Literal["full", "draining", "invalid", "unavailable"]
+Reason = Literal["full", "draining", "invalid", "forgotten", "unavailable"]
 
 
 class NotAccepted(Exception):

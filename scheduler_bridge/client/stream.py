@@ -32,7 +32,7 @@ def remainder(request: Submit, generated: Sequence[int]) -> Submit:
     sampling = replace(
         sampling, max_tokens=sampling.max_tokens - done, min_tokens=max(0, sampling.min_tokens - done)
     )
-    return replace(request, sampling=sampling, reasoning=reasoning, resumed=done)
+    return replace(request, sampling=sampling, reasoning=reasoning, resumed=done, lineage=None)
 
 
 class Stream:

@@ -154,3 +154,15 @@ def test_divergence_is_logged_and_counted_without_its_text(v4_gateway, v4_http):
         == before + divergence["lost_tokens"]
     )
     assert "secret" not in v4_gateway.log()
+
+
+def test_every_turn_and_fork_reaches_the_scheduler_as_it_would_cold(v4_http):
+    """`sim`'s reply depends on every id that it was given. Ids sent as such are never resumed."""
+    bodies = [titled("growing") | {"stream": False}]
+    for seed in range(14):
+        bodies.append(next_turn(bodies[-3 if seed in (5, 10) else -1], 12_000, seed))
+    for body in bodies:
+        reply = v4_http.post("/v1/chat/completions", json=body).json()["choices"][0]["message"]
+        ids = v4_http.post("/v1/chat/completions/render", json=body).json()["token_ids"]
+        cold = v4_http.post("/v1/completions", json={"prompt": ids, "max_tokens": 12}).json()
+        assert reply["reasoning_content"] == cold["choices"][0]["text"]

@@ -1,0 +1,32 @@
+"""The prompts that a scheduler keeps, so that gateways need not send their beginnings again."""
+
+from collections import OrderedDict
+
+from scheduler_bridge.lineage import Lineage
+from scheduler_bridge.protocol import Ids, Submit
+
+MAX_BYTES = 256 * 2**20
+
+
+class Lineages:
+    def __init__(self) -> None:
+        self._kept: OrderedDict[tuple[bytes, int], Lineage] = OrderedDict()  # least recently used first
+        self._bytes = 0
+
+    def whole_prompt(self, peer: bytes, request: Submit, sent: Ids) -> Ids | None:
+        """None if the ids that were left out are not here."""
+        if request.lineage is None:
+            return None if request.omitted else sent
+        key = peer, request.lineage
+        if request.omitted:
+            if key not in self._kept:
+                return None
+            self._kept.move_to_end(key)
+            return self._kept[key].extend(request.omitted, sent)
+        if replaced := self._kept.pop(key, None):
+            self._bytes -= replaced.nbytes
+        self._kept[key] = lineage = Lineage(sent)
+        self._bytes += lineage.nbytes
+        while self._bytes > MAX_BYTES:
+            self._bytes -= self._kept.popitem(last=False)[1].nbytes
+        return lineage.first
