@@ -7,7 +7,7 @@ from typing import Any
 import zmq
 
 # Plain ints: pyzmq's flag enums cost microseconds to combine.
-_EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
+_POLLIN = int(zmq.POLLIN)
 _LAST, _MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
 MAX_MESSAGES_PER_TURN = 64
 MAX_UNSENT_MESSAGES = 65_536
@@ -49,7 +49,7 @@ class Wire:
         socket = self._socket
         try:
             for _ in range(MAX_MESSAGES_PER_TURN):
-                if socket.closed or not int(socket.get(_EVENTS)) & _POLLIN:
+                if socket.closed or not int(socket.get(zmq.EVENTS)) & _POLLIN:
                     return False
                 frames = [socket.recv(copy=False)]
                 while frames[-1].more:

@@ -53,6 +53,8 @@ class Scanner:
     def feed(self, text: str, *, final: bool = False) -> list[Tag | str]:
         """The tags and the text between them, none of it empty. With `final`, `held` is a tag cut off."""
         text, self.held = self.held + text, ""
+        if "<" not in text:
+            return [text] if text else []
         last = text.rfind("<", -MAX_TAG_CHARS + 1)
         if last >= 0 and _may_become_tag(text[last:]) and not (final and _TAG.match(text, last)):
             text, self.held = text[:last], text[last:]
