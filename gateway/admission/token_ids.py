@@ -16,7 +16,8 @@ def check_token_ids(ids: Sequence[int] | NDArray[np.integer], vocab_size: int, f
     try:
         array = ids if isinstance(ids, np.ndarray) else _to_array(ids)
         # Seen as unsigned, a negative id is a huge one.
-        if array.view(f"u{array.itemsize}").max(initial=0) < vocab_size:
+        unsigned = array if array.dtype.kind == "u" else array.view(f"u{array.itemsize}")
+        if not array.size or unsigned.max() < vocab_size:
             return array.astype(ID_DTYPE, copy=False)
     except OverflowError:
         pass
