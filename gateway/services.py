@@ -95,6 +95,7 @@ class Services:
                     await asyncio.wait_for(self.fleet.became_ready.wait(), FIRST_LINK_PATIENCE_S)
                 yield
                 chores.cancel_scope.cancel()
+            self.metrics.flush()
 
     async def drain(self, hurry: Callable[[], bool]) -> None:
         """Refuse new work and let the rest finish. At the deadline, end it with a retryable error."""

@@ -122,7 +122,7 @@ class Output(Data, frozen=True):
     # New ids only; the id that stopped the reply is included.
     ids: list[Annotated[int, msgspec.Meta(ge=0, lt=2**32)]] = []
     finish: Finish | None = None
-    cached_tokens: int | None = None  # in the first output
+    cached_tokens: Count | None = None  # in the first output
     logprobs: list[Logprobs] = []  # one for each of `ids`, if asked for
     error: str = ""  # with the finish "error"
 

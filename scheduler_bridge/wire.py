@@ -12,6 +12,7 @@ _LAST, _MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
 MAX_MESSAGES_PER_TURN = 64
 MAX_UNSENT_MESSAGES = 65_536
 MAX_FRAME_BYTES = 256 * 2**20
+MAX_COPIED_BYTES = 2**20  # lending a buffer wakes a thread of pyzmq's, which costs more than this copy
 
 
 def new_socket(kind: int) -> zmq.Socket[bytes]:
@@ -19,6 +20,7 @@ def new_socket(kind: int) -> zmq.Socket[bytes]:
     socket.linger = 0
     socket.sndhwm = MAX_UNSENT_MESSAGES
     socket.maxmsgsize = MAX_FRAME_BYTES
+    socket.copy_threshold = MAX_COPIED_BYTES
     return socket
 
 

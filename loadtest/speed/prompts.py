@@ -24,6 +24,7 @@ from loadtest.v4_folder import v4_folder
 from loadtest.workload import Json, huge_message_body, next_turn
 from scheduler_bridge import protocol
 from scheduler_bridge.model_files import ModelFiles
+from scheduler_bridge.wire import MAX_COPIED_BYTES
 
 CONVERSATIONS = 200
 
@@ -84,7 +85,9 @@ def framing(rounds: int) -> Iterator[Row]:
 
     def check_and_frame() -> object:
         header = protocol.encode(protocol.Submit(id="0" * 32, sampling=protocol.Sampling(max_tokens=1)))
-        return header, zmq.Frame(check_token_ids(ids, 129_280, "input_ids"), copy=False)
+        return header, zmq.Frame(
+            check_token_ids(ids, 129_280, "input_ids"), copy=ids.nbytes < MAX_COPIED_BYTES
+        )
 
     ours, plain = Sample(unit="µs"), Sample(unit="µs")
     for _ in range(20 * rounds):

@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,12 +18,27 @@ from scheduler_bridge.client.routing import Router
 from scheduler_bridge.protocol import HEARTBEAT_S, EngineInfo, Ids, Output, Submit
 
 CALL_TIMEOUT_S = 30
+# A prompt that kills engines can take two schedulers with it, and no more.
+MAX_FAILURES = 2
 
 
 class Placement(NamedTuple):
     link: Link
     id: str
     context_length: int
+    instance: str
+
+
+@dataclass(slots=True)
+class Siblings:
+    """The replies to one prompt. They stay together, or a prompt that kills engines would reach them all."""
+
+    link: Link | None = None  # where the last one was offered
+    failed: set[str] = field(default_factory=set)  # the instances that have failed under any of them
+
+    @property
+    def may_move(self) -> bool:
+        return len(self.failed) < MAX_FAILURES
 
 
 def new_wire_id() -> str:
@@ -35,7 +51,7 @@ class Fleet:
             check_address("--scheduler", address, keys_folder)
         self.links: list[Link] = []
         self.ready: list[Link] = []
-        # Of the ready scheduler with the longest context, or of the last such.
+        # Of the scheduler with the longest context, even while it is down: a restart must not cause a 400.
         self.info: EngineInfo | None = None
         self.became_ready = asyncio.Event()
         self._addresses = list(dict.fromkeys(addresses))
@@ -81,37 +97,47 @@ class Fleet:
         request: Submit,
         ids: Ids,
         deliver: Callable[[Output], None],
-        conversation: str | None = None,
-        suits: Callable[[Link], bool] = lambda link: True,
+        conversation: str | None,
+        suits: Callable[[Link], bool],
+        siblings: Siblings,
     ) -> Placement:
         """Offer a request to each fitting scheduler in turn, under a new wire id, until one accepts.
 
-        `Lost` ends the search, so that the caller can bound how many schedulers a request takes down.
+        `Lost` ends the search, which the caller may begin again.
         """
         fitting = [
             link
             for link in self.ready
             if link.welcome and len(ids) <= link.welcome.info.max_prompt_tokens and suits(link)
         ]
-        if request.constraint or request.reasoning:
-            # If none is able, one of them says why.
-            fitting = [link for link in fitting if _is_able(link, request)] or fitting
+        # If none is able, not even one that is down, one of them says why.
+        if (request.constraint or request.reasoning) and any(_is_able(link, request) for link in self.links):
+            fitting = [link for link in fitting if _is_able(link, request)]
         links = self.with_room(request.owner, len(ids), fitting)
         refusal = None
-        for link, routed in await self.router.routes(links, request, ids, conversation):
+        routes = await self.router.routes(links, request, ids, conversation)
+        if siblings.link:
+            routes.sort(key=lambda route: route.link is not siblings.link)
+        for link, routed in routes:
+            if not siblings.may_move:
+                raise NotAccepted("unavailable", f"{MAX_FAILURES} schedulers have failed under this request")
             if link.welcome is None:
                 continue
-            context_length = link.welcome.info.context_length
+            siblings.link = link
+            context_length, instance = link.welcome.info.context_length, link.welcome.instance
             offer = _fit(routed, context_length - len(ids))
             try:
                 await link.submit(offer, ids, deliver)
+            except Lost:
+                siblings.failed.add(instance)
+                raise
             except NotAccepted as error:
-                if error.reason == "invalid" or isinstance(error, Lost):
+                if error.reason == "invalid":
                     raise
                 # "Full" is the refusal that waiting can mend.
                 refusal = refusal if refusal and refusal.reason == "full" else error
             else:
-                return Placement(link, offer.id, context_length)
+                return Placement(link, offer.id, context_length, instance)
         raise refusal or NotAccepted("unavailable", self.why_unready())
 
     async def call(self, method: str, **arguments: Any) -> list[Any]:
@@ -129,7 +155,8 @@ class Fleet:
 
     def _review(self) -> None:
         self.ready = [link for link in self.links if link.ready]
-        if infos := [link.welcome.info for link in self.ready if link.welcome]:
+        if self.ready:
+            infos = [link.last_info for link in self.links if link.last_info]
             self.info = max(infos, key=lambda info: info.max_prompt_tokens)
             self.became_ready.set()
 
@@ -138,7 +165,7 @@ def _is_able(link: Link, request: Submit) -> bool:
     needs = {"constraints"} if request.constraint else set()
     if request.reasoning and request.reasoning.budget is not None:
         needs.add("thinking_budget")
-    return link.welcome is not None and needs <= link.welcome.info.capabilities
+    return link.last_info is not None and needs <= link.last_info.capabilities
 
 
 def _fit(request: Submit, room: int) -> Submit:

@@ -9,14 +9,12 @@ import numpy as np
 from msgspec.structs import replace
 
 from scheduler_bridge.client.errors import Lost, NotAccepted
-from scheduler_bridge.client.fleet import Fleet, Placement
+from scheduler_bridge.client.fleet import Fleet, Placement, Siblings
 from scheduler_bridge.client.link import Link
 from scheduler_bridge.protocol import ID_DTYPE, Ids, Output, Submit
 
 logger = logging.getLogger("forebay.bridge")
 
-# A request that kills engines can take two schedulers with it, and no more.
-MAX_FAILURES = 2
 # The survivors are at their fullest just after a death, so a move waits this long for room.
 MOVE_PATIENCE_S = 8.0
 MOVE_RETRY_S = 0.05
@@ -45,6 +43,7 @@ class Stream:
         ids: Ids,
         deliver: Callable[[Output], None],
         conversation: str | None,
+        siblings: Siblings | None = None,
     ) -> None:
         self.moves = 0
         self.placement: Placement | None = None
@@ -53,7 +52,7 @@ class Stream:
         self._conversation = conversation
         self._generated = array("I")
         self._mover: asyncio.Task[None] | None = None
-        self._failures = 0
+        self._siblings = siblings or Siblings()
         self._early_end: Output | None = None
 
     async def open(self) -> None:
@@ -72,11 +71,10 @@ class Stream:
         while True:
             try:
                 self.placement = await self._fleet.place(
-                    request, ids, self._receive, self._conversation, suits
+                    request, ids, self._receive, self._conversation, suits, self._siblings
                 )
             except Lost:
-                self._failures += 1
-                if self._failures >= MAX_FAILURES:
+                if not self._siblings.may_move:
                     raise
             else:
                 self._consider_moving()
@@ -102,8 +100,9 @@ class Stream:
         if self._deliver and end and placement and end.id == placement.id:
             self._early_end = None
             # A scheduler that was told to shut down says nothing about the request.
-            self._failures += end.finish == "error" and not placement.link.draining
-            if self._failures < MAX_FAILURES:
+            if end.finish == "error" and not placement.link.draining:
+                self._siblings.failed.add(placement.instance)
+            if self._siblings.may_move:
                 self._mover = asyncio.create_task(self._move(placement, end))
             else:
                 self._deliver(end)

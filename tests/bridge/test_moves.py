@@ -3,6 +3,7 @@ import json
 import signal
 import time
 
+import httpx
 import openai
 import pytest
 
@@ -164,6 +165,40 @@ async def test_a_request_that_kills_engines_takes_down_two_at_most(rig):
     assert outcome in ("error", "unavailable")
     assert (await ask(fleet, prompt(1))).finish == "length"
     await until(lambda: sum(each.process.poll() is None for each in schedulers) == 1)
+
+
+def gateway_of(schedulers):
+    flags = [flag for each in schedulers for flag in ("--scheduler", each.address)]
+    return serve("--model", SMOL, "--max-output-tokens", 4, *flags)
+
+
+def test_many_replies_to_a_prompt_that_kills_engines_take_down_no_more(rig):
+    schedulers = rig.several(4, odd={})
+    with gateway_of(schedulers) as gateway:
+        wait_until(lambda: gateway.metric("forebay_scheduler_up") == 4)
+        url = f"{gateway.url}/v1/completions"
+        assert httpx.post(url, json={"prompt": [KILLS, 200], "n": 8}, timeout=30).status_code == 503
+        assert httpx.post(url, json={"prompt": [200], "n": 8}, timeout=30).status_code == 200
+        wait_until(lambda: gateway.metric("forebay_scheduler_up") == 2)
+
+
+def test_what_only_an_absent_scheduler_can_serve_is_a_retryable_error(rig):
+    able = rig.start("--context-length", 4096)
+    other = rig.start("--context-length", 256, odd={"ODD_LACKS": "constraints"})
+
+    def statuses():
+        bodies = [
+            {"messages": [{"role": "user", "content": "hi"}], "response_format": {"type": "json_object"}},
+            *({"messages": [{"role": "user", "content": "hi " * words}]} for words in (1, 600, 5000)),
+        ]
+        return [httpx.post(f"{gateway.url}/v1/chat/completions", json=body).status_code for body in bodies]
+
+    with gateway_of([able, other]) as gateway:
+        wait_until(lambda: gateway.metric("forebay_scheduler_up") == 2)
+        assert statuses() == [200, 200, 200, 400]
+        able.process.kill()
+        wait_until(lambda: gateway.metric("forebay_scheduler_up") == 1)
+        assert statuses() == [503, 200, 503, 400]
 
 
 async def test_a_constraint_that_cannot_be_resumed_ends_with_an_error(rig):

@@ -1,12 +1,17 @@
 import asyncio
+import itertools
+import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 
 from scheduler_bridge import protocol
 from scheduler_bridge.capacity import why_full
 from scheduler_bridge.client.errors import NotAccepted
-from scheduler_bridge.protocol import Accepted, Limits, Load, Sampling, Submit
+from scheduler_bridge.engines.interface import Channel
+from scheduler_bridge.protocol import Accepted, Constraint, EngineInfo, Limits, Load, Sampling, Submit
+from scheduler_bridge.server.desk import MAX_COMPILING_CONSTRAINTS, Desk
 from scheduler_bridge.server.queue import Entry, FairQueue
 from tests.bridge.rig import Reply, ask, next_message, prompt, until
 
@@ -88,3 +93,25 @@ async def test_a_dead_or_silent_gateway_frees_its_places(rig, fate):
     await waiting.ended()
     assert time.monotonic() - since < 10
     assert ("fell silent" in running.log()) == (fate == "silent")
+
+
+async def test_aborted_schemas_count_against_the_limit_until_they_leave_the_compiler():
+    release, sent = threading.Event(), []
+    engine = SimpleNamespace(
+        info=EngineInfo("slow", 100, 99, 50_000, capabilities=frozenset({"constraints"})),
+        why_unable=lambda request: None,
+        check=lambda constraint: release.wait(30),
+    )
+    desk = Desk(engine, Channel(print), Limits(4, 4, 1000), lambda peer, message: sent.append(message), print)
+
+    def submit(number):
+        request = Submit(id=f"{number:032}", sampling=Sampling(1), constraint=Constraint("json_schema", "{}"))
+        desk.submit(Entry(request, prompt(0), b"peer", 50))
+        return request.id
+
+    for number in range(MAX_COMPILING_CONSTRAINTS + 3):
+        desk.abort(b"peer", submit(number))
+    release.set()
+    assert [message.reason for message in sent] == ["full"] * 3
+    numbers = itertools.count(1000)
+    await until(lambda: submit(next(numbers)) and any(isinstance(message, Accepted) for message in sent))

@@ -166,3 +166,22 @@ def test_every_turn_and_fork_reaches_the_scheduler_as_it_would_cold(v4_http):
         ids = v4_http.post("/v1/chat/completions/render", json=body).json()["token_ids"]
         cold = v4_http.post("/v1/completions", json={"prompt": ids, "max_tokens": 12}).json()
         assert reply["reasoning_content"] == cold["choices"][0]["text"]
+
+
+def test_a_refused_request_logs_its_divergence_too(v4_gateway, v4_http):
+    body = next_turn(agent_body(30_000, 3, seed=77))
+    v4_http.post("/v1/chat/completions", json=body).raise_for_status()
+    body["messages"][-3]["content"] = "edited"
+    refused = v4_http.post("/v1/chat/completions", json=body | {"logit_bias": {"x": 1}})
+    record = v4_gateway.record(refused.headers["x-request-id"])
+    assert (record["status"], record["divergence"]["at"]) == (400, "message")
+
+
+async def test_ids_from_a_tokenizer_that_failed_a_check_are_not_resumed(encoder, monkeypatch):
+    gateway = Gateway(encoder)
+    await gateway.send(BODY)
+    monkeypatch.setattr(encoder, "_path", encoder._path.slower)
+    await gateway.send(body := next_turn(BODY))
+    assert not gateway.record.resumed
+    await gateway.send(next_turn(body))
+    assert gateway.record.resumed
