@@ -19,7 +19,7 @@ from gateway.launch.scheduler import run_scheduler
 from gateway.launch.worker import run_worker
 from gateway.settings import GatewaySettings
 from scheduler_bridge import engines, model_files
-from scheduler_bridge.addresses import is_loopback
+from scheduler_bridge.addresses import check_address, is_loopback
 from scheduler_bridge.errors import StartupError
 
 EXIT_PATIENCE_S = 15
@@ -41,6 +41,7 @@ def run(settings: GatewaySettings) -> None:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="forebay-")))
             if not settings.scheduler:
                 address = f"ipc://{folder}/scheduler"
+                check_address("a socket under TMPDIR,", address, None)
                 work = partial(run_scheduler, settings, address)
                 _start(stack, [Child("scheduler", work, folder, fail)], EXIT_PATIENCE_S)
                 settings = replace(settings, scheduler=(address,))

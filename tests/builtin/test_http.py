@@ -45,6 +45,11 @@ def test_the_operator_sees_the_cap_and_which_steps_passed_it(server):
     wait_until(lambda: [server.metric(STEPS, mode=mode) for mode in ("graph", "eager")] == [2, 1])
 
 
+def test_requests_beyond_the_engines_batch_wait_in_the_fair_queue(server):
+    (scheduler,) = httpx.get(f"{server.url}/server_info").json()["schedulers"]
+    assert scheduler["max_running_requests"] == 32
+
+
 def test_greedy_replies_equal_transformers_in_a_batch_and_from_a_reused_prefix(server, model):
     prompts = [prompt(290), prompt(20, 1)]
     replies = generate(server, prompts)

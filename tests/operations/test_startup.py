@@ -51,6 +51,12 @@ def test_a_port_in_use_gives_one_line():
         assert "Address already in use); choose another --port" in refusal("--port", taken.getsockname()[1])
 
 
+def test_a_temporary_folder_too_deep_for_a_socket_is_named(tmp_path, monkeypatch):
+    (deep := tmp_path / ("x" * 100)).mkdir()
+    monkeypatch.setenv("TMPDIR", str(deep))
+    assert "TMPDIR" in refusal()
+
+
 def test_a_missing_extra_gives_one_line():
     assert "pip install '.[builtin]'" in refusal("--engine", "builtin", launcher=("-c", WITHOUT_TORCH))
 

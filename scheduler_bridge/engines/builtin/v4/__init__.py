@@ -49,11 +49,11 @@ def load(settings: SchedulerSettings, source: Any, context_length: int) -> Runne
 
     largest = settings.cuda_graph_max_bs_prefill
     step_tokens = settings.chunked_prefill_size or largest or STEP_TOKENS[device.type]
-    # grouped_mm reads its offsets on the device, as a graph needs, only in bfloat16 and from Hopper on.
+    # grouped_mm reads its offsets on the device, as a graph needs, only in bfloat16 and on these GPUs.
     capture = (
         backend is not ops
         and weights.dtype == torch.bfloat16
-        and torch.cuda.get_device_capability() >= (9, 0)
+        and torch.cuda.get_device_capability()[0] in (9, 10)
     )
     if device.type == "cuda" and not capture:
         largest = 0

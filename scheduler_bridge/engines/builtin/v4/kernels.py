@@ -12,10 +12,11 @@ from scheduler_bridge.engines.builtin.v4.ops import Past
 SCORE = {"BLOCK": 64, "num_warps": 4, "num_stages": 3}
 PICK = {"BLOCK": 4096, "num_warps": 8}
 ATTEND = {"BLOCK": 64, "num_warps": 8, "num_stages": 2}
+# At V4's widths that takes 193 KiB of shared memory on Hopper, and more on Blackwell. This takes 96.
+ATTEND_ELSEWHERE = {"BLOCK": 32, "num_warps": 8, "num_stages": 1}
 # Exact float32 products take minutes to compile in larger blocks.
 FLOAT32 = {"BLOCK": 16, "num_warps": 8, "num_stages": 1}
 SCORE_PROGRAMS_PER_ROW = 4
-HEADS_PER_PROGRAM = {2: 64, 4: 16}  # by the bytes of a value
 
 
 @triton.jit
@@ -141,11 +142,21 @@ def _attend(Q, Sinks, Recent, Window, Picks, Out, Entries, Table, Slot, Visible,
     tl.store(Out + cells, acc / total[:, None])
 
 
+def _attend_launch(q: Tensor) -> tuple[int, dict[str, int]]:
+    """The heads of one program, and its launch options."""
+    if q.dtype == torch.float32:
+        return 16, FLOAT32
+    if q.is_cuda and torch.cuda.get_device_capability(q.device)[0] == 9:
+        return 64, ATTEND
+    return 32, ATTEND_ELSEWHERE
+
+
 def attend(
     q: Tensor, sinks: Tensor, recent: Tensor, window: Tensor, past: Past | None, picks: Tensor | None
 ) -> Tensor:
     rows, heads, dim = q.shape
-    block_heads = min(HEADS_PER_PROGRAM[q.itemsize], heads)
+    most_heads, launch = _attend_launch(q)
+    block_heads = min(most_heads, heads)
     far = (
         (past.entries, past.page_table, past.slot, past.visible, past.page_table.shape[1], past.per_page)
         if past
@@ -155,6 +166,6 @@ def attend(
     _attend[rows, heads // block_heads](
         q, sinks, recent, window, picks, out, *far,
         heads, dim, window.shape[1], 0 if picks is None else picks.shape[1], block_heads,
-        **(FLOAT32 if q.dtype == torch.float32 else ATTEND),
+        **launch,
     )  # fmt: skip
     return out
