@@ -109,9 +109,11 @@ class VllmEngine:
 
     def run(self, channel: Channel) -> None:
         relay = Relay(self, channel, self._files.eos_ids, self._settings.stall_timeout_s)
-        asyncio.new_event_loop().run_until_complete(relay.serve())
+        runner = asyncio.Runner()
+        runner.run(relay.serve())
         # A death is reported first, since this takes seconds; vLLM then cleans up at exit.
         self._llm.shutdown()
+        runner.close()  # ends vLLM's tasks, which would log an error when they are collected
         del self._llm  # its finalizer fails once the interpreter is being torn down
 
     async def generate(self, start: Start, stops: frozenset[int]) -> AsyncGenerator[Output, None]:
