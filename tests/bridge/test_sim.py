@@ -39,6 +39,9 @@ def test_a_reply_file_reads_the_same_however_it_was_saved(tmp_path, saved):
         (CLEAN.encode("utf-16"), "UTF-8"),
         (b"\n\n", "is empty"),
         (b'{"text": "a"}\n{"Text": "b"}', "line 2.*text"),
+        (b'{"ids": [1, -1]}', "line 1"),
+        (b'{"ids": [9999999]}', "line 1.*ids run from 0"),
+        (b'{"ids": [1], "text": "a"}', "line 1.*either"),
         (b'[\n{"text": "a"}\n]', "line 1"),
         (b'{"text": "\\ud83d"}', "line 1"),
     ],
@@ -53,6 +56,14 @@ def test_a_reply_resumes_at_any_point_on_a_scheduler_at_another_line(tmp_path):
     whole = take(replies, prompt(0))
     for cut in range(1, 12):
         assert take(replies, prompt(0, 0, after=[*prompt(0), *whole[:cut]]), cut, 12 - cut) == whole[cut:]
+
+
+def test_a_resumed_reply_is_the_one_that_goes_on_past_its_ids(tmp_path):
+    replies = load(tmp_path, b'{"ids": [7, 8]}\n{"ids": [9]}\n{"ids": [7, 8, 5, 6]}')
+    end = min(smol().eos_ids)
+    assert take(replies, prompt(0), count=3) == [7, 8, end]
+    assert take(replies, prompt(0, 0, after=[*prompt(0), 7, 8]), 2, 3) == [5, 6, end]
+    assert take(replies, prompt(0), count=2) == [9, end]
 
 
 def test_the_simulated_cache_is_bounded_and_salted():
