@@ -43,7 +43,7 @@ class Services:
         self.keys = Keys(settings.api_key, settings.api_keys_file)
         self.files = files = model_files.fetch(settings.model, settings.revision)
         self.model_name = settings.served_model_name or settings.model
-        self.template = load_template(files, settings.dialect)
+        self.template = load_template(files, settings.dialect, settings.chat_template)
         self.sampling_defaults = model_defaults(files.generation_config, settings.max_output_tokens)
         self.fleet = Fleet(settings.scheduler, files.vocabulary_hash, settings.bridge_keys)
         self.metrics = Metrics(self.fleet)

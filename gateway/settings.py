@@ -45,6 +45,9 @@ class GatewaySettings(SchedulerSettings, frozen=True, kw_only=True):
     dialect: Annotated[
         Literal["auto", "v32", "v4", "v41", "jinja"], Meta(description="The prompt format.")
     ] = "auto"
+    chat_template: Annotated[
+        Path | None, Meta(description="A file with a Jinja template, in place of the model's.")
+    ] = None
     default_thinking: Annotated[
         bool | None, Meta(description="Thinking, for requests that do not say. Default: the dialect's.")
     ] = None

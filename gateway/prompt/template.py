@@ -1,5 +1,6 @@
 """Choosing a model's template, from its files and never from its name."""
 
+from pathlib import Path
 from typing import Literal, TypeAlias
 
 from gateway.prompt.interface import Checkpoint, Prompt, Template
@@ -14,14 +15,18 @@ __all__ = ["Checkpoint", "DialectName", "Prompt", "Template", "load_template"]
 DialectName: TypeAlias = Literal["auto", "v32", "v4", "v41", "jinja"]
 
 
-def load_template(files: ModelFiles, dialect: DialectName = "auto") -> Template:
-    sources = read_sources(files)
+def load_template(
+    files: ModelFiles, dialect: DialectName = "auto", chat_template: Path | None = None
+) -> Template:
+    if chat_template and dialect not in ("auto", "jinja"):
+        raise StartupError(f"--dialect {dialect} uses no Jinja template; leave it or --chat-template out")
+    sources = {"default": _read(chat_template)} if chat_template else read_sources(files)
     if dialect == "auto":
-        dialect = _detect(files, has_jinja=bool(sources))
+        dialect = "jinja" if chat_template else _detect(files, has_jinja=bool(sources))
     if dialect == "jinja":
         if "default" not in sources:
             raise StartupError(
-                f"{files.folder} has no chat template; name a chat model, add a chat_template.jinja, "
+                f"{files.folder} has no chat template; name a chat model, give one with --chat-template, "
                 "or set --dialect for a DeepSeek model"
             )
         return JinjaTemplate(sources, files.tokenizer_config)
@@ -37,6 +42,18 @@ def load_template(files: ModelFiles, dialect: DialectName = "auto") -> Template:
                 f"the dialect {dialect} needs the token {token}, which this tokenizer lacks; check --dialect"
             )
     return template
+
+
+def _read(chat_template: Path) -> str:
+    try:
+        source = chat_template.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise StartupError(f"cannot read --chat-template {chat_template}: {error}") from error
+    if "messages" not in source:
+        raise StartupError(
+            f"--chat-template {chat_template} is not a chat template: it never reads `messages`"
+        )
+    return source
 
 
 def _detect(files: ModelFiles, *, has_jinja: bool) -> DialectName:
