@@ -74,6 +74,22 @@ class Unavailable(RequestError):
     retry_after_s = 2
 
 
+class UnfinishedCall(Unavailable):
+    code = "unfinished_call"
+    retry_after_s = 1
+
+    def __init__(self) -> None:
+        super().__init__("the model's reply ended in the middle of a tool call; try again")
+
+
+class EmptyReply(Unavailable):
+    code = "empty_reply"
+    retry_after_s = 1
+
+    def __init__(self) -> None:
+        super().__init__("the model ended its reply twice with no text and no tool call; try again")
+
+
 def excerpt(value: object, limit: int = 40) -> str:
     """Quote a client's value in a message, however long it is."""
     text = repr(value[: limit + 1] if isinstance(value, str) else value)

@@ -12,6 +12,7 @@ from gateway.admission.keys import Keys
 from gateway.admission.sampling import model_defaults
 from gateway.api.conversation_request import LEVELS
 from gateway.errors import Unavailable
+from gateway.generation.policy import TurnPolicy
 from gateway.history.compiler import Compiler
 from gateway.history.memory import Memory
 from gateway.http.body import Bodies
@@ -57,6 +58,7 @@ class Services:
             self.template.default_thinking if settings.default_thinking is None else settings.default_thinking
         )
         defaults = Defaults(thinking, LEVELS[settings.default_reasoning_effort])
+        self.turn_policy = TurnPolicy(settings, files, self.encoder.reference)
         self.memory = Memory(settings.max_history_bytes)
         self.compiler = Compiler(self.template, defaults, self.encoder, self.memory, shadow)
 

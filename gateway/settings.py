@@ -55,6 +55,20 @@ class GatewaySettings(SchedulerSettings, frozen=True, kw_only=True):
         Literal["minimal", "low", "medium", "high", "xhigh", "max"],
         Meta(description="Effort, for requests that do not say."),
     ] = "high"
+    default_thinking_budget: Annotated[
+        Annotated[int, Meta(ge=1)] | None,
+        Meta(description="The most tokens of reasoning, for requests that do not say. Default: no limit."),
+    ] = None
+    thinking_sampling: Annotated[
+        tuple[str, ...],
+        Meta(description="Values that replace a client's while thinking, as in temperature=1,top_p=0.95."),
+    ] = ()
+    close_reasoning_loops: Annotated[
+        bool, Meta(description="Close reasoning that only repeats itself, so that the answer follows.")
+    ] = True
+    strict_tools: Annotated[
+        bool, Meta(description="Hold every tool call to its grammar, also on `tool_choice: auto`.")
+    ] = False
     max_output_tokens: Annotated[
         Annotated[int, Meta(ge=1)] | None,
         Meta(description="A reply's length, for requests that do not say. Default: the room left."),

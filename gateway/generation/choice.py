@@ -1,15 +1,19 @@
 """One reply in the making: a scheduler's outputs in, events out."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from gateway.reply.events import CallArguments, CallEnd, CallStart, Event, Text, Thought
 from gateway.reply.reader import Reader
-from scheduler_bridge.protocol import Ids, Logprobs, Output, Submit
+from scheduler_bridge.protocol import Finish, Ids, Logprobs, Output, Submit
+
+NEVER = 2**62
 
 
 class Choice:
+    """One of a request's replies: the ids so far, what they were read as, and how it ended."""
+
     def __init__(
         self, index: int, request: Submit, prompt_ids: Ids, reader: Reader, *, keep_stop: bool
     ) -> None:
@@ -25,6 +29,8 @@ class Choice:
         self.matched: str | int | None = None  # the stop string or id
         self.events: list[Event] = []  # all of them, unless the reply is streamed
         self.unread: list[Output] = []
+        self.repairs: list[str] = []  # the kinds of those that were not the reader's
+        self._check_at = NEVER  # the length at which the reply is next looked at
         self._keep_stop = keep_stop
         self._last_call_event: type[Event] | None = None
 
@@ -34,8 +40,9 @@ class Choice:
         return self.finish == "stop" and self._last_call_event is CallEnd
 
     @property
-    def stopped_in_call(self) -> bool:
-        return self.finish == "stop" and self._last_call_event is CallStart
+    def in_call(self) -> bool:
+        """Whether its last call is unfinished."""
+        return self._last_call_event is CallStart
 
     def read(self) -> list[Event]:
         """Turn the unread outputs into events. Afterwards `finish` says whether the reply is over."""
@@ -44,25 +51,48 @@ class Choice:
         for output in outputs:
             new_ids += output.ids
             self.logprobs += output.logprobs
-            if output.cached_tokens and not self.ids:
+            if output.cached_tokens and not self.ids and "empty_turn" not in self.repairs:
                 self.cached_tokens = min(output.cached_tokens, len(self.prompt_ids))
         self.ids += new_ids
-        finish = outputs[-1].finish
-        if finish == "stop" and new_ids:
-            self.matched = new_ids[-1] if self._keep_stop else new_ids.pop()
+        if len(self.ids) >= self._check_at:
+            return self._read_to_check(new_ids, outputs[-1].finish)
+        return self._read(new_ids, outputs[-1].finish)
 
-        reader = self.reader
-        events = reader.feed(new_ids)
-        if finish or reader.stop is not None:
-            events += reader.finish()
-            self.finish = "abort" if finish == "error" else finish
-        self.text_ids = reader.token_count
-        if reader.stop is not None:
-            self.finish, self.matched = "stop", reader.stop
-            del self.ids[self.text_ids :], self.logprobs[self.text_ids :]
+    def _read_to_check(self, new_ids: list[int], finish: Finish | None) -> list[Event]:
+        """For a subclass that sets `_check_at`."""
+        raise NotImplementedError
+
+    def _read(self, new_ids: list[int], finish: Finish | None) -> list[Event]:
+        last = [new_ids.pop()] if finish == "stop" and new_ids else []
+        events = self._feed(new_ids)
+        if finish or self.reader.stop is not None:
+            events += self._end(last, finish)
+        return events
+
+    def _feed(self, ids: Sequence[int]) -> list[Event]:
+        events = self.reader.feed(ids)
+        self.text_ids = self.reader.token_count
         for event in events:
             if type(event) is CallStart or type(event) is CallEnd:
                 self._last_call_event = type(event)
+        return events
+
+    def _end(self, last: list[int], finish: Finish | None) -> list[Event]:
+        """`last` holds the id that stopped the reply, if one did. The reader has not seen it."""
+        return self._close(last, finish, by_model=finish == "stop")
+
+    def _close(self, last: list[int], finish: Finish | None, *, by_model: bool) -> list[Event]:
+        reader = self.reader
+        events = self._feed(last) if self._keep_stop else []
+        for event in reader.finish():
+            events.append(event)
+            if type(event) is CallStart or type(event) is CallEnd:
+                self._last_call_event = type(event)
+        self.finish = "abort" if finish == "error" else finish
+        self.matched = last[0] if last else None
+        if reader.stop is not None:
+            self.finish, self.matched = "stop", reader.stop
+            del self.ids[self.text_ids :], self.logprobs[self.text_ids :]
         return events
 
 

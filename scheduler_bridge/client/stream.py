@@ -51,7 +51,7 @@ class Stream:
         self._deliver: Callable[[Output], None] | None = deliver
         self._conversation = conversation
         self._generated = array("I")
-        self._mover: asyncio.Task[None] | None = None
+        self._mover: asyncio.Task[object] | None = None
         self._siblings = siblings or Siblings()
         self._early_end: Output | None = None
 
@@ -66,6 +66,25 @@ class Stream:
             self._mover.cancel()
         if self.placement:
             self.placement.link.abort(self.placement.id)
+
+    def continuation(self, generated: Sequence[int]) -> "Stream":
+        """End this stream, and start one that goes on from `generated` with at least one more id.
+
+        `generated` must be shorter than `max_tokens`, and hold nothing yet that a constraint covers.
+        """
+        assert self._deliver
+        request = self._request
+        # SGLang refuses `min_tokens` beside a grammar, which decides by itself where a reply may end.
+        if not request.constraint:
+            min_tokens = max(request.sampling.min_tokens, len(generated) + 1)
+            request = replace(request, sampling=replace(request.sampling, min_tokens=min_tokens))
+        stream = Stream(self._fleet, request, self._ids, self._deliver, self._conversation, self._siblings)
+        stream.moves, stream.placement = self.moves, self.placement
+        stream._generated.extend(generated)
+        self.close()
+        end = Output("", finish="error", error="no scheduler could continue the reply")
+        stream._mover = asyncio.create_task(stream._resume(lambda link: True, end))
+        return stream
 
     async def _place(self, request: Submit, ids: Ids, suits: Callable[[Link], bool]) -> None:
         while True:
@@ -110,7 +129,6 @@ class Stream:
     async def _move(self, old: Placement, end: Output) -> None:
         """Go on elsewhere, or else deliver `end`."""
         request = remainder(self._request, self._generated)
-        ids = np.concatenate([self._ids, np.array(self._generated, ID_DTYPE)])
         # A grammar that starts afresh in the middle of a reply would garble it.
         needs_replay = bool(request.constraint and request.resumed and not request.reasoning)
         too_short = old.context_length if end.finish == "length" else 0
@@ -121,17 +139,24 @@ class Stream:
             can_resume = not needs_replay or "exact_resume" in info.capabilities
             return link is not old.link and can_resume and info.context_length > too_short
 
+        if await self._resume(suits, end):
+            self.moves += 1
+
+    async def _resume(self, suits: Callable[[Link], bool], end: Output) -> bool:
+        """Place what is left of the request. If no scheduler takes it, deliver `end` and return False."""
+        request = remainder(self._request, self._generated)
+        ids = np.concatenate([self._ids, np.array(self._generated, ID_DTYPE)])
         loop = asyncio.get_running_loop()
         deadline = loop.time() + MOVE_PATIENCE_S
         while True:
             try:
                 await self._place(request, ids, suits)
-                self.moves += 1
-                return
+                return True
             except NotAccepted as error:
                 if error.reason != "full" or loop.time() > deadline:
-                    logger.debug("could not move a request: %s", error)
+                    logger.debug("could not resume a request: %s", error)
                     break
             await asyncio.sleep(MOVE_RETRY_S)
         if self._deliver:
             self._deliver(end)
+        return False

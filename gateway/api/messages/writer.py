@@ -71,6 +71,9 @@ class MessagesWriter:
         return _event("ping")
 
     def close(self) -> bytes:
+        # A call that was cut off is not stopped, as the whole reply leaves it out: a client would run it.
+        if self._open == "call":
+            self._open = None
         return (
             self._stop()
             + _event("message_delta", delta=self._ending(), usage=self._usage())

@@ -1,4 +1,4 @@
-"""How Codex is told that its conversation has outgrown the context.
+"""How Codex is told that its conversation has outgrown the context, or that a call was cut off.
 
 After the usual 400, or an incomplete response, its turn fails. After a completed response that does not
 end the turn and reports more tokens than its window, it compacts its history and goes on.
@@ -10,7 +10,7 @@ from gateway.api.decoding import decode_body
 from gateway.api.responses.items import Json
 from gateway.api.responses.request import ResponsesRequest
 from gateway.api.responses.writer import Envelope, ResponsesWriter, usage_body
-from gateway.errors import PromptTooLong
+from gateway.errors import PromptTooLong, UnfinishedCall
 from gateway.generation.generation import Generation, Usage
 from gateway.http.exchange import EVENT_STREAM, Exchange, Whole
 from gateway.prompt.conversation import Assistant, Defaults
@@ -54,12 +54,22 @@ async def ask_to_compact(exchange: Exchange, error: PromptTooLong, model: str) -
     return Whole(created + completed, EVENT_STREAM)
 
 
+class CodexWriter(ResponsesWriter):
+    """An incomplete response fails Codex's turn, so a call that a limit cuts is an error that it retries."""
+
+    def _finished(self, output: list[Json]) -> Json:
+        if self._choice.finish == "length" and self._choice.in_call:
+            raise UnfinishedCall
+        return super()._finished(output)
+
+
 class CompactingWriter(ResponsesWriter):
     """For a reply that only the end of the context can cut."""
 
     def _finished(self, output: list[Json]) -> Json:
         if self._choice.finish == "length":
-            return _overflowed(self._envelope, output, self._generation.usage())
+            whole = output[:-1] if self._choice.in_call else output
+            return _overflowed(self._envelope, whole, self._generation.usage())
         return super()._finished(output)
 
 

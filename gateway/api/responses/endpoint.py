@@ -27,6 +27,6 @@ async def responses(services: Services, exchange: Exchange) -> Response:
     compacts = kind == "turn" and await codex.should_compact_if_cut(
         exchange, generation, services.context_length
     )
-    writer_class = codex.CompactingWriter if compacts else ResponsesWriter
+    writer_class = codex.CompactingWriter if compacts else codex.CodexWriter if kind else ResponsesWriter
     writer = writer_class(generation, services.model_name, tools, request.echo())
     return Reply(generation, writer, services.settings, stream=bool(request.stream))
