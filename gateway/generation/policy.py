@@ -1,5 +1,6 @@
 """What the operator's settings add to a conversation's request."""
 
+import re
 from typing import Any
 
 import msgspec
@@ -33,7 +34,7 @@ class TurnPolicy:
 
     def __init__(self, settings: GatewaySettings, files: ModelFiles, tokenizer: Tokenizer) -> None:
         self.strict_tools = settings.strict_tools
-        self._thinking_sampling = _read_overrides(settings.thinking_sampling)
+        self._thinking_sampling = read_overrides(settings.thinking_sampling)
         self._rules = TurnRules(
             think_close=tokenizer.encode(THINK_CLOSE, add_special_tokens=False).ids,
             eos_ids=files.eos_ids,
@@ -77,18 +78,16 @@ def strict_grammars(template: Template, setup: Setup) -> list[Constraint]:
     return [each for each in dict.fromkeys([strict, grammar(held)]) if each]
 
 
-def _read_overrides(given: tuple[str, ...]) -> dict[str, Any]:
+def read_overrides(given: tuple[str, ...]) -> dict[str, Any]:
+    """The values of `--thinking-sampling`, checked as a request's would be."""
     overrides = {}
-    for pair in ",".join(given).replace(",", " ").split():
+    for pair in re.sub(r"\s*=\s*", "=", " ".join(given)).replace(",", " ").split():
         name, _, value = pair.lower().partition("=")
-        name = name.replace("-", "_")
-        if name not in OVERRIDABLE:
-            raise StartupError(
-                f"--thinking-sampling has {excerpt(pair)}: write NAME=VALUE, "
-                f"where NAME is one of {', '.join(OVERRIDABLE)}"
-            )
+        name, where = name.replace("-", "_"), f"--thinking-sampling has {excerpt(pair)}"
+        if name not in OVERRIDABLE or value in ("", "null"):
+            raise StartupError(f"{where}: write NAME=VALUE, where NAME is one of {', '.join(OVERRIDABLE)}")
         try:
             overrides[name] = getattr(msgspec.convert({name: value}, SamplingFields, strict=False), name)
         except msgspec.ValidationError as error:
-            raise StartupError(f"--thinking-sampling has {excerpt(pair)}: {error}") from None
+            raise StartupError(f"{where}: {error}") from None
     return overrides
