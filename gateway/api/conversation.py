@@ -46,10 +46,13 @@ async def new_generation(services: Services, exchange: Exchange, compiled: Compi
         constraint = await by_size(len(exchange.body), partial(template.constraint, setup))
     new_parser = partial(
         Parser,
+        template.calls.scanner,
+        {template.tool_name(tool): tool.parameters for tool in setup.tools},
         in_reasoning=compiled.in_reasoning,
         in_block=compiled.in_block,
-        tools=frozenset(map(template.tool_name, setup.tools)),
         may_open_reasoning=template.name == "jinja",
+        under_grammar=constraint is not None,
+        answer_is_json=setup.reply_format is not None,
     )
     ask = Ask(
         ids=compiled.ids,

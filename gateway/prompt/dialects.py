@@ -4,14 +4,16 @@ from importlib.resources import files
 
 import msgspec
 
+from gateway.formats.dsml import DsmlFormat
+from gateway.reply.marks import DSML as DSML
+from gateway.reply.marks import THINK_CLOSE as THINK_CLOSE
+from gateway.reply.marks import THINK_OPEN as THINK_OPEN
+
 BOS = "<｜begin▁of▁sentence｜>"
 EOS = "<｜end▁of▁sentence｜>"
 SYSTEM = "<｜System｜>"
 USER = "<｜User｜>"
 ASSISTANT = "<｜Assistant｜>"
-THINK_OPEN = "<think>"
-THINK_CLOSE = "</think>"
-DSML = "｜DSML｜"
 
 GAP = "\n\n"
 JSON_SCHEMA_BEFORE = "## Response Format:\n\nYou MUST strictly adhere to the following schema to reply:\n"
@@ -29,6 +31,10 @@ class Dialect(msgspec.Struct, frozen=True):
     tools_after: str
     json_object: str
     effort: dict[str, str] = {}
+
+    @property
+    def calls(self) -> DsmlFormat:
+        return DsmlFormat(self.block, self.invoke, self.xgrammar_style)
 
     def qualify(self, name: str, namespace: str | None) -> str:
         return f"{namespace}{self.namespace_separator}{name}" if namespace else name

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
+from gateway.formats.interface import CallFormat
 from gateway.prompt.conversation import Conversation, Setup, Tool
 from gateway.tokens.segments import Segments
 from scheduler_bridge.protocol import Constraint
@@ -35,6 +36,7 @@ class Prompt(Struct, frozen=True):
 class Template(Protocol):
     name: str
     default_thinking: bool
+    calls: CallFormat  # how the model writes tool calls
 
     def render(self, conversation: Conversation) -> Prompt: ...
 

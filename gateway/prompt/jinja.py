@@ -12,6 +12,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from gateway.errors import InvalidRequest
+from gateway.formats.interface import CallFormat
 from gateway.prompt.constraint import constrain
 from gateway.prompt.conversation import (
     Assistant,
@@ -51,6 +52,7 @@ def read_sources(files: ModelFiles) -> dict[str, str]:
 
 class JinjaTemplate:
     name = "jinja"
+    calls: CallFormat = CALLS.calls
 
     def __init__(self, sources: dict[str, str], tokenizer_config: Json) -> None:
         environment = ImmutableSandboxedEnvironment(
@@ -81,7 +83,7 @@ class JinjaTemplate:
         return CALLS.qualify(tool.name, tool.namespace)
 
     def constraint(self, setup: Setup) -> Constraint | None:
-        return constrain(setup, CALLS, in_block=False)
+        return constrain(setup, self.calls, self.tool_name, in_block=False)
 
     def resume(self, conversation: Conversation, state: Hashable) -> None:
         """Any turn may change any part of the prompt."""

@@ -1,90 +1,64 @@
-"""Finds think marks and DSML tags, of every dialect, in text that arrives in chunks.
+"""What the parser reads: text, and the tags of tool calls, however a model's family spells them."""
 
-No tag has a `<` past its first character. So where tags are does not depend on what the parser
-makes of them, and only a chunk's last `<` can begin an unfinished one.
-"""
+from collections.abc import Mapping
+from typing import Any, Literal, Protocol, TypeAlias
 
-import re
-from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from msgspec import Struct
 
-from gateway.prompt.dialects import DSML, THINK_CLOSE, THINK_OPEN
+Schemas: TypeAlias = Mapping[str, dict[str, Any]]  # of the declared tools, by the name that the model writes
 
-MAX_TAG_CHARS = 512
-
-Kind: TypeAlias = Literal[
-    "think_open",
-    "think_close",
+TagKind: TypeAlias = Literal[
     "block_open",
     "block_close",
     "call_open",
-    "empty_call",
     "call_close",
     "parameter_open",
     "parameter_close",
-    "misspelt_close",
+    "other_close",  # a closer that does not say what it closes
+    "cut_off",  # the start of an opener, in which the reply ends
+    "unreadable",  # damage that has no clear reading; in a block or a call, it fails the reply
 ]
 
-_BLOCKS = ("function_calls", "tool_calls", "calls")
-_CLOSERS: dict[str, Kind] = {"invoke": "call_close", "parameter": "parameter_close"}
-_CLOSERS.update(dict.fromkeys(_BLOCKS, "block_close"))
-
-_ATTRIBUTES = r'(?:[^<>"\n]|"[^<"\n]*+")*+'
-_CLOSER = rf"</{DSML}(?P<closed> ?[^<>\s]{{0,32}}+ ?)"
-_TAG = re.compile(rf"</?think>|<{DSML} ?(?P<opened>\w*+)(?P<attributes>{_ATTRIBUTES})>|{_CLOSER}>?")
-_UNFINISHED = re.compile(rf'<{DSML}{_ATTRIBUTES}(?:"[^<"\n]*+)?|{_CLOSER}')
-_NAME = re.compile(r'\bname ?= ?"([^"]*)"')
-_THINK_STARTS = frozenset(mark[:end] for mark in (THINK_OPEN, THINK_CLOSE) for end in range(1, len(mark)))
-_DSML_STARTS = frozenset(mark[:end] for mark in (f"<{DSML}", f"</{DSML}") for end in range(1, len(mark)))
-
-
-@dataclass(frozen=True, slots=True)
-class Tag:
-    kind: Kind
-    text: str  # as the model wrote it
-    name: str = ""
-    is_string: bool = False
+# What was wrong with a reply. The names are public, as a metric's label and in the log.
+Repair: TypeAlias = Literal[
+    "wrapped_arguments",
+    "json_body",
+    "value_not_json",
+    "missing_string_flag",
+    "misspelt_tag",
+    "missing_closer",
+    "orphan_closer",
+    "missing_block",
+    "text_in_block",
+    "call_in_reasoning",
+    "stray_think_mark",
+]
 
 
-class Scanner:
-    def __init__(self) -> None:
-        self.held = ""  # a possible start of a tag, shorter than MAX_TAG_CHARS
-
-    def feed(self, text: str, *, final: bool = False) -> list[Tag | str]:
-        """The tags and the text between them, none of it empty. With `final`, `held` is a tag cut off."""
-        text, self.held = self.held + text, ""
-        if "<" not in text:
-            return [text] if text else []
-        last = text.rfind("<", -MAX_TAG_CHARS + 1)
-        if last >= 0 and _may_become_tag(text[last:]) and not (final and _TAG.match(text, last)):
-            text, self.held = text[:last], text[last:]
-
-        items: list[Tag | str] = []
-        done = 0
-        for found in _TAG.finditer(text):
-            if tag := _read(found):
-                items += text[done : found.start()], tag
-                done = found.end()
-        return [item for item in (*items, text[done:]) if item]
+class Tag(Struct, frozen=True, gc=False):
+    kind: TagKind
+    text: str  # as the model wrote it, for where it turns out to be only text
+    name: str = ""  # of the tool or the parameter
+    is_string: bool | None = None  # of a parameter's value; None lets the schema decide
+    repair: Repair | None = None
 
 
-def _may_become_tag(text: str) -> bool:
-    return text in _THINK_STARTS or text in _DSML_STARTS or _UNFINISHED.fullmatch(text) is not None
+class Scanner(Protocol):
+    """Finds one family's tags in one reply. What it finds must not depend on how the text is chunked."""
 
+    @property
+    def gap(self) -> str | None:
+        """What the template writes between text and calls, and so is no part of the text. None: any space."""
 
-def _read(found: re.Match[str]) -> Tag | None:
-    text, opened, attributes = found[0], found["opened"], found["attributes"]
-    if len(text) > MAX_TAG_CHARS:
-        return None
-    if found["closed"] is not None:
-        return Tag(_CLOSERS.get(found["closed"].strip(), "misspelt_close"), text)
-    if opened is None:
-        return Tag("think_open" if text == THINK_OPEN else "think_close", text)
-    if opened in _BLOCKS:
-        return Tag("block_open", text)
-    name = _NAME.search(attributes)
-    if opened == "invoke" and name and name[1]:
-        return Tag("empty_call" if attributes.endswith("/") else "call_open", text, name[1])
-    if opened == "parameter" and name:
-        return Tag("parameter_open", text, name[1], 'string="true"' in attributes)
-    return None
+    @property
+    def held(self) -> str:
+        """Text that it has taken and not given back, because a tag may begin with it."""
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether a chunk without `<` can go around it, unchanged and unseen."""
+
+    def feed(self, text: str) -> list[Tag | str]: ...
+
+    def finish(self) -> list[Tag | str]:
+        """No more text follows: release what is held."""

@@ -4,17 +4,21 @@ import json
 from dataclasses import dataclass, field
 from itertools import pairwise
 
+from gateway.formats.dsml import DsmlScanner
 from gateway.reply.events import CallArguments, CallEnd, CallStart, Text, Thought
+from gateway.reply.marks import STAND_INS
 from gateway.reply.merging import merged
 from gateway.reply.parser import Parser
 
-TOOLS = frozenset({"write", "clock"})
+TOOLS = {"write": {"properties": {"a": {"type": "string"}, "b": {}}}, "clock": {"type": "object"}}
 
 
 @dataclass
 class Outcome:
     events: list
     malformed: int = 0
+    repairs: list = field(default_factory=list)
+    failed: bool = False
     reasoning: str = ""
     content: str = ""
     calls: list = field(default_factory=list)  # (name, arguments)
@@ -25,13 +29,20 @@ def refuse(constant):
     raise AssertionError(f"{constant} is not JSON")
 
 
-def collect(results, malformed=0):
+def collect(results, parser=None):
     for result in results:
         assert all(type(a) is not type(b) for a, b in pairwise(result))
         assert all(getattr(event, "text", "x") for event in result)
-    outcome = Outcome(merged([event for result in results for event in result]), malformed)
+    outcome = Outcome(merged([event for result in results for event in result]))
+    if parser:
+        outcome.malformed, outcome.repairs, outcome.failed = (
+            parser.malformed,
+            parser.repairs,
+            parser.ended_in_call,
+        )
     for event in outcome.events:
         assert (outcome.unfinished is not None) == isinstance(event, CallArguments | CallEnd)
+        getattr(event, "text", "").encode()  # no stand-in is left
         match event:
             case Thought(text):
                 assert not outcome.content and not outcome.calls
@@ -49,21 +60,30 @@ def collect(results, malformed=0):
                 json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode()
                 outcome.calls.append((name, arguments))
                 outcome.unfinished = None
+    assert not parser or outcome.failed or outcome.unfinished is None
     return outcome
 
 
-def new_parser(**options):
-    return Parser(**{"in_reasoning": False, "in_block": False, "tools": TOOLS} | options)
+def marked(text):
+    """As if the model wrote every mark as its own token."""
+    for mark, stand_in in STAND_INS.items():
+        text = text.replace(mark, stand_in)
+    return text
 
 
-def parse(chunks, **options):
+def new_parser(scanner=DsmlScanner, tools=TOOLS, **options):
+    return Parser(scanner, tools, **options)
+
+
+def parse(chunks, by_model=True, **options):
     parser = new_parser(**options)
-    results = [*map(parser.feed, chunks), parser.finish()]
-    return collect(results, parser.malformed)
+    results = [*(parser.feed(marked(chunk)) for chunk in chunks), parser.finish(by_model=by_model)]
+    return collect(results, parser)
 
 
 def parse_every_way(text, **options):
     """Whole, by character, and cut in two at every position."""
+    text = marked(text)
     whole = parse([text], **options)
     assert parse(text, **options) == whole
     for at in range(len(text) + 1):

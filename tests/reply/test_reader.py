@@ -116,7 +116,8 @@ def test_markers_reach_the_parser_and_reasoning_is_counted(name):
 
 def test_other_special_tokens_are_skipped():
     ids = encode("special_markers", "a<pad></think>b")
-    assert read("special_markers", ids, new_parser)[0].content == "a</think>b"
+    assert read("special_markers", ids, lambda: new_parser(in_reasoning=True))[0].reasoning == "a"
+    assert read("special_markers", ids, new_parser)[0].content == "ab"
     assert read("special_markers", ids)[0].content == "ab"
 
 
@@ -127,10 +128,42 @@ def test_nothing_is_read_past_a_stop_string(keep, expected):
     assert (outcome.content, reader.stop, reader.token_count) == (expected, "o thr", 3)
 
 
-def test_text_held_for_a_stop_string_is_flushed_through_the_parser():
-    ids = encode("v4", "a</think>b")
-    outcome, reader = read("v4", ids, lambda: new_parser(in_reasoning=True), stops=["a</think>bc"])
-    assert (outcome.events, reader.stop) == ([Thought("a"), Text("b")], None)
+@pytest.mark.parametrize("ending", ["", block(call(""))])
+def test_text_held_for_a_stop_string_is_released_before_a_call_and_at_the_end(ending):
+    ids = encode("v4", f"a</think>b{ending}")
+    outcome, reader = read("v4", ids, lambda: new_parser(in_reasoning=True), stops=["a", "bc", "\n"])
+    assert (outcome.events[:2], reader.stop) == ([Thought("a"), Text("b")], None)
+
+
+def spelt(text):
+    """In ordinary tokens, as a model copies a quoted mark."""
+    return [id for character in text for id in encode("v4", character)]
+
+
+def test_quoted_marks_are_text():
+    quoted = "</think>" + block(call(parameter("a", "x")))
+    before, after = block(call(parameter("a", "|"))).split("|")
+    ids = spelt(quoted) + encode("v4", "</think>") + spelt(quoted)
+    ids += encode("v4", before) + spelt(quoted) + encode("v4", after)
+    outcome, _ = read("v4", ids, lambda: new_parser(in_reasoning=True))
+    assert (outcome.reasoning, outcome.content, outcome.calls) == (quoted, quoted, [("write", {"a": quoted})])
+
+
+def test_spelling_counts_under_a_grammar_which_starts_after_the_reasoning():
+    calls = block(call(parameter("a", "x")))
+    ids = spelt(f"</think>{calls}") + encode("v4", "</think>") + spelt(calls)
+    outcome, _ = read("v4", ids, lambda: new_parser(in_reasoning=True, under_grammar=True))
+    assert (outcome.reasoning, outcome.calls) == (f"</think>{calls}", [("write", {"a": "x"})])
+
+
+def test_spelling_counts_for_a_tokenizer_that_lacks_the_marks():
+    ids = encode("smol", "<think>a</think>b</think>" + block(call(parameter("a", "x"))) + "｜")
+    outcome, _ = read("smol", ids, lambda: new_parser(may_open_reasoning=True))
+    assert (outcome.reasoning, outcome.content, outcome.calls) == (
+        "a",
+        "b</think>｜",
+        [("write", {"a": "x"})],
+    )
 
 
 def test_stop_matcher_holds_exactly_the_longest_start_of_a_stop_string():

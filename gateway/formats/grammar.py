@@ -1,0 +1,42 @@
+"""The building blocks of an xgrammar structural tag."""
+
+from typing import Any
+
+Json = dict[str, Any]
+
+# A model that the grammar keeps from what it wants to write fills the reply with white space, if it may.
+ARGUMENT_SPACES, REPLY_SPACES = 8, 32
+
+
+def json_value(schema: Json, style: str, max_spaces: int) -> Json:
+    return {"type": "json_schema", "json_schema": schema, "style": style, "max_whitespace_cnt": max_spaces}
+
+
+def literal(text: str) -> Json:
+    return {"type": "const_string", "value": text}
+
+
+def text_without(*excluded: str) -> Json:
+    return {"type": "any_text", "excludes": excluded}
+
+
+def optional(content: Json) -> Json:
+    return {"type": "optional", "content": content}
+
+
+def sequence(*elements: Json) -> Json:
+    return {"type": "sequence", "elements": list(elements)}
+
+
+def tag(begin: str, content: Json, end: str) -> Json:
+    return {"type": "tag", "begin": begin, "content": content, "end": end}
+
+
+def one_or_more(tags: list[Json], *, separator: str = "", at_most_one: bool) -> Json:
+    return {
+        "type": "tags_with_separator",
+        "tags": tags,
+        "separator": separator,
+        "at_least_one": True,
+        "stop_after_first": at_most_one,
+    }
