@@ -44,7 +44,9 @@ class Services:
         self.keys = Keys(settings.api_key, settings.api_keys_file)
         self.files = files = model_files.fetch(settings.model, settings.revision)
         self.model_name = settings.served_model_name or settings.model
-        self.template = load_template(files, settings.dialect, settings.chat_template)
+        self.template = load_template(
+            files, settings.dialect, settings.chat_template, settings.tool_call_parser
+        )
         self.sampling_defaults = model_defaults(files.generation_config, settings.max_output_tokens)
         self.fleet = Fleet(settings.scheduler, files.vocabulary_hash, settings.bridge_keys)
         self.metrics = Metrics(self.fleet)
@@ -53,7 +55,7 @@ class Services:
 
         shadow = Shadow(settings.shadow_check_rate, self.metrics.count_shadow_check)
         self.encoder = Encoder(files, backend=settings.tokenizer_backend, shadow=shadow)
-        self.vocabulary = Vocabulary(self.encoder.reference)
+        self.vocabulary = Vocabulary(self.encoder.reference, self.template.calls.markers)
         thinking = (
             self.template.default_thinking if settings.default_thinking is None else settings.default_thinking
         )

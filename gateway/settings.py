@@ -48,6 +48,10 @@ class GatewaySettings(SchedulerSettings, frozen=True, kw_only=True):
     chat_template: Annotated[
         Path | None, Meta(description="A file with a Jinja template, in place of the model's.")
     ] = None
+    tool_call_parser: Annotated[
+        Literal["auto", "dsml", "hermes", "qwen3-xml", "glm"],
+        Meta(description="How the model writes tool calls. `auto` reads it from the template."),
+    ] = "auto"
     default_thinking: Annotated[
         bool | None, Meta(description="Thinking, for requests that do not say. Default: the dialect's.")
     ] = None

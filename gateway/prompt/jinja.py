@@ -12,10 +12,12 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from gateway.errors import InvalidRequest
+from gateway.formats.choosing import format_of
 from gateway.formats.interface import CallFormat
 from gateway.prompt.constraint import constrain
 from gateway.prompt.conversation import (
     Assistant,
+    Call,
     Conversation,
     Developer,
     LoadedTools,
@@ -26,7 +28,7 @@ from gateway.prompt.conversation import (
     User,
 )
 from gateway.prompt.deepseek import reminder
-from gateway.prompt.dialects import DIALECTS, GAP, THINK_OPEN
+from gateway.prompt.dialects import DIALECTS, DSML, GAP, THINK_OPEN
 from gateway.prompt.interface import Prompt
 from scheduler_bridge.errors import StartupError
 from scheduler_bridge.model_files import ModelFiles
@@ -34,9 +36,10 @@ from scheduler_bridge.protocol import Constraint
 
 Json = dict[str, Any]
 
-CALLS = DIALECTS["v4"]  # how calls are spelled when a grammar forces them
+NAMES = DIALECTS["v4"]  # how a tool's name is joined to its namespace
 # Put after the text to continue, so that the cut is found whatever the template writes around it.
 CUT = "\ue000forebay:cut\ue000"
+SAMPLE_TOOL = Tool("sample_tool", "A sample.", {"type": "object", "properties": {"key": {"type": "string"}}})
 
 
 def read_sources(files: ModelFiles) -> dict[str, str]:
@@ -51,8 +54,9 @@ def read_sources(files: ModelFiles) -> dict[str, str]:
 
 
 class JinjaTemplate:
+    """Renders a conversation with a Jinja template, and learns what that can do by rendering samples."""
+
     name = "jinja"
-    calls: CallFormat = CALLS.calls
 
     def __init__(self, sources: dict[str, str], tokenizer_config: Json) -> None:
         environment = ImmutableSandboxedEnvironment(
@@ -78,9 +82,12 @@ class JinjaTemplate:
         hello = [{"role": "user", "content": "Hello"}]
         self.default_thinking = self._probe(hello, {}) != self._probe(hello, _thinking(False))
         self._shows_late_system = CUT in self._probe([*hello, {"role": "system", "content": CUT}], {})
+        self.shows_tools = SAMPLE_TOOL.name in self._probe(hello, {}, SAMPLE_TOOL)
+        self.written_calls = self._written_calls()
+        self.calls: CallFormat = self.written_calls or NAMES.calls
 
     def tool_name(self, tool: Tool) -> str:
-        return CALLS.qualify(tool.name, tool.namespace)
+        return NAMES.qualify(tool.name, tool.namespace)
 
     def constraint(self, setup: Setup) -> Constraint | None:
         return constrain(setup, self.calls, self.tool_name, in_block=False)
@@ -121,9 +128,17 @@ class JinjaTemplate:
                 f"messages: the model's chat template refused them: {str(error)[:200]}"
             ) from None
 
-    def _probe(self, messages: list[Json], variables: Json) -> str:
+    def _written_calls(self) -> CallFormat | None:
+        """The format in which the template writes a past call, if it is a known one."""
+        call = Call("sample123", SAMPLE_TOOL.name, {"key": "value"})
+        turns = User(CUT), Assistant(calls=(call,)), Result(call.id, "done")
+        text = self._probe([self._message(turn) for turn in turns], {}, SAMPLE_TOOL).partition(CUT)[2]
+        dsml = (dialect.calls for dialect in DIALECTS.values() if f"<{DSML}{dialect.block}>" in text)
+        return next(dsml, None) or format_of(text, call.name, "key")
+
+    def _probe(self, messages: list[Json], variables: Json, *tools: Tool) -> str:
         try:
-            return self._apply(messages, [], variables, True)
+            return self._apply(messages, [self._tool(tool) for tool in tools], variables, True)
         except InvalidRequest:
             return ""
 
@@ -174,7 +189,7 @@ def _assistant(turn: Assistant) -> Json:
         message["reasoning_content"] = turn.reasoning
     for call in turn.calls:
         arguments = {"arguments": call.arguments} if isinstance(call.arguments, str) else call.arguments
-        function = {"name": CALLS.qualify(call.name, call.namespace), "arguments": arguments}
+        function = {"name": NAMES.qualify(call.name, call.namespace), "arguments": arguments}
         message.setdefault("tool_calls", []).append({"id": call.id, "type": "function", "function": function})
     return message
 

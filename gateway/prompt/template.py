@@ -1,8 +1,12 @@
 """Choosing a model's template, from its files and never from its name."""
 
+import logging
 from pathlib import Path
 from typing import Literal, TypeAlias
 
+from gateway.formats.choosing import FORMATS
+from gateway.formats.interface import CallFormat
+from gateway.prompt.dialects import DIALECTS, DSML
 from gateway.prompt.interface import Checkpoint, Prompt, Template
 from gateway.prompt.jinja import JinjaTemplate, read_sources
 from gateway.prompt.v4 import V4Template, V41Template
@@ -12,11 +16,16 @@ from scheduler_bridge.model_files import ModelFiles
 
 __all__ = ["Checkpoint", "DialectName", "Prompt", "Template", "load_template"]
 
+logger = logging.getLogger(__name__)
+
 DialectName: TypeAlias = Literal["auto", "v32", "v4", "v41", "jinja"]
 
 
 def load_template(
-    files: ModelFiles, dialect: DialectName = "auto", chat_template: Path | None = None
+    files: ModelFiles,
+    dialect: DialectName = "auto",
+    chat_template: Path | None = None,
+    tool_call_parser: str = "auto",
 ) -> Template:
     if chat_template and dialect not in ("auto", "jinja"):
         raise StartupError(f"--dialect {dialect} uses no Jinja template; leave it or --chat-template out")
@@ -29,8 +38,14 @@ def load_template(
                 f"{files.folder} has no chat template; name a chat model, give one with --chat-template, "
                 "or set --dialect for a DeepSeek model"
             )
-        return JinjaTemplate(sources, files.tokenizer_config)
+        jinja = JinjaTemplate(sources, files.tokenizer_config)
+        jinja.calls = _choose_calls(jinja, tool_call_parser, files)
+        return jinja
 
+    if tool_call_parser not in ("auto", "dsml"):
+        raise StartupError(
+            f"--tool-call-parser {tool_call_parser} cannot read the dialect {dialect}, whose calls are dsml"
+        )
     template: V32Template | V4Template
     if dialect == "v4":
         template = V4Template(preview=_is_preview(files))
@@ -42,6 +57,26 @@ def load_template(
                 f"the dialect {dialect} needs the token {token}, which this tokenizer lacks; check --dialect"
             )
     return template
+
+
+def _choose_calls(template: JinjaTemplate, parser: str, files: ModelFiles) -> CallFormat:
+    written = template.written_calls
+    if not template.shows_tools:
+        logger.warning(
+            "The chat template shows the model no tools, so it calls one only if tool_choice forces it. "
+            "Give it another with --chat-template, such as config/hermes.jinja for a ChatML model."
+        )
+    elif parser == "auto" and not written:
+        logger.warning(
+            "The chat template writes calls in no known format, so the model's calls may come back as text. "
+            "If it uses one of dsml, %s, name that with --tool-call-parser.",
+            ", ".join(FORMATS),
+        )
+    if written and parser in ("auto", written.name):
+        return written
+    if parser == "dsml" or (parser == "auto" and DSML in files.added_tokens):
+        return DIALECTS["v4"].calls
+    return FORMATS["hermes" if parser == "auto" else parser]
 
 
 def _read(chat_template: Path) -> str:
