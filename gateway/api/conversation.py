@@ -6,11 +6,13 @@ from typing import TypeVar
 from gateway.api.conversation_request import ConversationRequest
 from gateway.api.token_lists import ids_json
 from gateway.generation.generation import Ask, Generation
+from gateway.generation.policy import strict_grammars
 from gateway.history.compiler import Compiled
 from gateway.http.exchange import Exchange, Response, Whole, to_json
 from gateway.reply.parser import Parser
 from gateway.services import Services
 from gateway.threads import by_size
+from scheduler_bridge.protocol import Constraint
 
 R = TypeVar("R", bound=ConversationRequest)
 
@@ -41,9 +43,14 @@ async def compile_to_inspect(services: Services, exchange: Exchange, kind: type[
 
 async def new_generation(services: Services, exchange: Exchange, compiled: Compiled[R]) -> Generation:
     template, setup, request = services.template, compiled.setup, compiled.request
+    policy, fields = services.turn_policy, request.sampling()
     constraint = None
     if setup.is_constrained:
         constraint = await by_size(len(exchange.body), partial(template.constraint, setup))
+    preferred: list[Constraint] = []
+    # A grammar describes a reply from its start, so it cannot hold a continued message.
+    if policy.holds_calls(setup, fields, services.fleet.info) and not compiled.continue_final:
+        preferred = await by_size(len(exchange.body), partial(strict_grammars, template, setup))
     new_parser = partial(
         Parser,
         template.calls.scanner,
@@ -51,14 +58,16 @@ async def new_generation(services: Services, exchange: Exchange, compiled: Compi
         in_reasoning=compiled.in_reasoning,
         in_block=compiled.in_block,
         may_open_reasoning=template.name == "jinja",
-        under_grammar=constraint is not None,
+        under_grammar=bool(constraint or preferred),
         answer_is_json=setup.reply_format is not None,
     )
     ask = Ask(
         ids=compiled.ids,
-        fields=request.sampling(),
+        fields=policy.sampling(fields, setup),
         field=request.items_field,
         constraint=constraint,
+        preferred_constraints=preferred,
+        turn=policy.rules(fields, continues_text=compiled.continue_final and not compiled.in_reasoning),
         in_reasoning=compiled.in_reasoning,
         new_parser=new_parser,
         label=request.rid,

@@ -41,8 +41,8 @@ class Choice:
 
     @property
     def in_call(self) -> bool:
-        """Whether its last call is unfinished."""
-        return self._last_call_event is CallStart
+        """Once it has ended: whether the model set out to make a call that is not whole."""
+        return self.reader.ended_in_call
 
     def read(self) -> list[Event]:
         """Turn the unread outputs into events. Afterwards `finish` says whether the reply is over."""
@@ -84,7 +84,7 @@ class Choice:
     def _close(self, last: list[int], finish: Finish | None, *, by_model: bool) -> list[Event]:
         reader = self.reader
         events = self._feed(last) if self._keep_stop else []
-        for event in reader.finish():
+        for event in reader.finish(by_model):
             events.append(event)
             if type(event) is CallStart or type(event) is CallEnd:
                 self._last_call_event = type(event)

@@ -16,7 +16,7 @@ from gateway.prompt.interface import Template
 from gateway.settings import GatewaySettings
 from scheduler_bridge.errors import StartupError
 from scheduler_bridge.model_files import ModelFiles
-from scheduler_bridge.protocol import Constraint
+from scheduler_bridge.protocol import Constraint, EngineInfo
 
 OVERRIDABLE = (
     "temperature",
@@ -33,7 +33,7 @@ class TurnPolicy:
     """The operator's thinking budget, sampling while thinking, loop closing and strict tools."""
 
     def __init__(self, settings: GatewaySettings, files: ModelFiles, tokenizer: Tokenizer) -> None:
-        self.strict_tools = settings.strict_tools
+        self._strict_tools = settings.strict_tools
         self._thinking_sampling = read_overrides(settings.thinking_sampling)
         self._rules = TurnRules(
             think_close=tokenizer.encode(THINK_CLOSE, add_special_tokens=False).ids,
@@ -45,6 +45,12 @@ class TurnPolicy:
     def sampling(self, asked: SamplingFields, setup: Setup) -> SamplingFields:
         overrides = self._thinking_sampling
         return replace(asked, **overrides) if overrides and setup.thinking else asked
+
+    def holds_calls(self, setup: Setup, asked: SamplingFields, engine: EngineInfo | None) -> bool:
+        """Whether `--strict-tools` applies. A grammar would clash with a client that sets a reply's end."""
+        if not (self._strict_tools and setup.tools) or asked.min_tokens or asked.ignore_eos:
+            return False
+        return engine is not None and "constraints" in engine.capabilities
 
     def rules(self, asked: SamplingFields, *, continues_text: bool) -> TurnRules:
         is_one_of_many = (asked.n or 1) > 1

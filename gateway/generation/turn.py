@@ -65,8 +65,8 @@ class TurnChoice(Choice):
 
     def _end(self, last: list[int], finish: Finish | None) -> list[Event]:
         by_model = finish == "stop" and self.reader.stop is None and self._is_models_end(last)
-        is_empty = by_model and not self._rules.may_be_empty and self.reader.is_empty
-        if is_empty and "empty_turn" not in self.repairs:
+        must_answer = by_model and not self._rules.may_be_empty
+        if must_answer and self.reader.is_empty and "empty_turn" not in self.repairs:
             if self._has_room_after(length := len(self.ids) - len(last)):
                 return self._go_on("empty_turn", length)
             return self._close(last, "length", by_model=False)
@@ -74,7 +74,7 @@ class TurnChoice(Choice):
         if self.finish == "stop" and self.in_call:
             self.repairs.append("unfinished_call")
             self._give_up(UnfinishedCall())
-        elif is_empty:
+        elif must_answer and self.reader.is_empty:
             self.repairs.append("empty_reply")
             self._give_up(EmptyReply())
         return events

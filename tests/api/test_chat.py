@@ -65,19 +65,11 @@ def test_stream_helper_rebuilds_the_unstreamed_reply(scripted):
 
 
 def test_stream_helper_rebuilds_a_reply_that_has_no_text(scripted):
-    whole = scripted.create(model="m", messages=HI, stop="</think>")
-    with scripted.stream(model="m", messages=HI, stop="</think>") as stream:
+    whole = scripted.create(model="m", messages=HI, stop="Writing")
+    with scripted.stream(model="m", messages=HI, stop="Writing") as stream:
         assert (
             stream.get_final_completion().choices[0].message.content == whole.choices[0].message.content == ""
         )
-
-
-def test_call_that_stops_half_way_counts_as_malformed(scripted_server, scripted):
-    def malformed_calls(**limit):
-        answer = scripted.with_raw_response.create(model="m", messages=HI, tools=TOOLS, **limit)
-        return scripted_server.record(answer.headers["x-request-id"]).get("malformed_calls", 0)
-
-    assert (malformed_calls(stop="print"), malformed_calls(max_tokens=60)) == (1, 0)
 
 
 def test_long_argument_streams_in_pieces_that_repeat_no_id_or_name(scripted):

@@ -68,7 +68,7 @@ class CompactingWriter(ResponsesWriter):
 
     def _finished(self, output: list[Json]) -> Json:
         if self._choice.finish == "length":
-            whole = output[:-1] if self._choice.in_call else output
+            whole = [item for item in output if "call_id" not in item or item["status"] == "completed"]
             return _overflowed(self._envelope, whole, self._generation.usage())
         return super()._finished(output)
 
