@@ -25,12 +25,22 @@ def quoting_case():
         "thinking": False,
         "tools": [{"type": "function", "function": {"name": "write", "parameters": {"type": "object"}}}],
         "ids": spelt(QUOTED) + encode("v4", before) + spelt(QUOTED) + encode("v4", after),
-        "expect": {"reasoning": "", "content": QUOTED, "calls": [{"name": "write", "arguments": {"a": QUOTED}}]},
+        "expect": {
+            "reasoning": "",
+            "content": QUOTED,
+            "calls": [{"name": "write", "arguments": {"a": QUOTED}}],
+        },
     }
 
 
 def chat(client, case, limit, stream):
-    request = {"model": "m", "messages": HI, "tools": case["tools"], "stop": case.get("stop"), "max_tokens": limit}
+    request = {
+        "model": "m",
+        "messages": HI,
+        "tools": case["tools"],
+        "stop": case.get("stop"),
+        "max_tokens": limit,
+    }
     request["reasoning_effort"] = "high" if case["thinking"] else "none"
     if stream:
         state = openai.lib.streaming.chat.ChatCompletionStreamState()
@@ -39,7 +49,9 @@ def chat(client, case, limit, stream):
         (choice,) = state.current_completion_snapshot.choices
     else:
         (choice,) = client.chat.completions.create(**request).choices
-    calls = [(each.function.name, json.loads(each.function.arguments)) for each in choice.message.tool_calls or ()]
+    calls = [
+        (each.function.name, json.loads(each.function.arguments)) for each in choice.message.tool_calls or ()
+    ]
     assert (choice.finish_reason == "tool_calls") == bool(calls)
     return getattr(choice.message, "reasoning_content", None) or "", choice.message.content or "", calls
 
@@ -54,8 +66,15 @@ def responses(client, case, limit, stream):
         extra_body={"stop": case.get("stop")},
         stream=stream,
     )
-    items = [each.item for each in answer if each.type == "response.output_item.done"] if stream else answer.output
-    texts = ("".join(item.content[0].text for item in items if item.type == kind) for kind in ("reasoning", "message"))
+    items = (
+        [each.item for each in answer if each.type == "response.output_item.done"]
+        if stream
+        else answer.output
+    )
+    texts = (
+        "".join(item.content[0].text for item in items if item.type == kind)
+        for kind in ("reasoning", "message")
+    )
     return *texts, [(item.name, json.loads(item.arguments)) for item in items if item.type == "function_call"]
 
 
@@ -76,7 +95,10 @@ def messages(client, case, limit, stream):
         message = client.messages.create(**request)
     calls = [(each.name, each.input) for each in message.content if each.type == "tool_use"]
     assert (message.stop_reason == "tool_use") == bool(calls)
-    texts = ("".join(getattr(each, kind) for each in message.content if each.type == kind) for kind in ("thinking", "text"))
+    texts = (
+        "".join(getattr(each, kind) for each in message.content if each.type == kind)
+        for kind in ("thinking", "text")
+    )
     return *texts, calls
 
 
@@ -97,4 +119,8 @@ def test_every_api_gives_the_right_reading_of_every_reply(dialect, tmp_path):
             got = api(anthropic_client if api is messages else openai_client, case, limit, stream)
             expected = case["expect"]
             calls = [(each["name"], each["arguments"]) for each in expected["calls"]]
-            assert got == (expected["reasoning"], expected["content"], calls), (case["id"], api.__name__, stream)
+            assert got == (expected["reasoning"], expected["content"], calls), (
+                case["id"],
+                api.__name__,
+                stream,
+            )
