@@ -1,5 +1,7 @@
 """Writes one call's parameters as a JSON object, piece by piece."""
 
+import ast
+import json
 import re
 from collections.abc import Callable
 from io import StringIO
@@ -15,6 +17,7 @@ from gateway.reply.tags import Repair
 # Only its end shows whether a value is JSON. Past this size it is taken for text, and streams.
 MAX_HELD_CHARS = 1_048_576
 MAX_SCALAR_CHARS = 64  # the same, for a value that is a string unless it is a number, a boolean or null
+MAX_PYTHON_CHARS = 16_384  # of a value read as a Python literal, which is slow
 MAX_DEPTH = 100  # clients' JSON readers stop at 128 levels or more
 # The model sometimes puts all of a call's arguments inside one parameter of these names.
 WRAPPERS = ("arguments", "input")
@@ -23,8 +26,6 @@ MAX_WRAPPINGS = 4
 _STRING = frozenset({"string"})
 _JSON_SPACE = " \t\r\n"
 _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"|([\[\]{}])')
-# Templates that print a value with Python's `str` have taught their models these spellings.
-_PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 _decode_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
@@ -41,6 +42,14 @@ def type_of_json(text: str) -> str | None:
     brackets = filter(None, _STRING_OR_BRACKET.findall(text))
     depth = max(accumulate(1 if bracket in "[{" else -1 for bracket in brackets), default=0)
     return json_type(value) if depth <= MAX_DEPTH else None
+
+
+def _from_python(text: str) -> str:
+    """A Python literal as JSON, or "". Models learn them from templates that print with `str`."""
+    try:
+        return json.dumps(ast.literal_eval(text), ensure_ascii=False) if len(text) <= MAX_PYTHON_CHARS else ""
+    except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError, OverflowError):
+        return ""
 
 
 class Arguments:
@@ -151,9 +160,10 @@ class Arguments:
     def _as_json(self, text: str) -> str | None:
         """None for a value that should be JSON and is not."""
         value = text.strip(_JSON_SPACE)
-        if self._types and "string" not in self._types:
-            value = _PYTHON_CONSTANTS.get(value, value)
         found = type_of_json(value)
+        if not found and self._types and "string" not in self._types:
+            value = _from_python(value)
+            found = type_of_json(value)
         if "string" in self._types and found not in self._types - _STRING:
             return encode_basestring(text)
         return value if found else None

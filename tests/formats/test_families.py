@@ -134,6 +134,8 @@ HEAD = '<tool_call>{"name": "write", "arguments": '
         ("qwen3-xml", qwen("write", {"path": "a"}).removeprefix("<tool_call>\n"), PATH),
         ("qwen3-xml", qwen("write", {"path": "a"}).replace("</function>", ""), PATH),
         ("qwen3-xml", qwen("write", {"path": "a"}).replace("\n", ""), PATH),
+        ("qwen3-xml", qwen("write", {"tags": "['a', None]"}), ("", [("write", {"tags": ["a", None]})])),
+        ("qwen3-xml", qwen("write", {"tags": "{1j}"}), ("", [("write", {"tags": "{1j}"})])),
         ("qwen3-xml", qwen("no name", {"path": "a"}), FAILED),
         ("glm", glm("write", {"path": "a", "force": True}).replace("</arg_value>", ""), BOTH),
         ("glm", '<tool_call>write\n{"path": "a"}</tool_call>', PATH),
