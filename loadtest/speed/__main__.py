@@ -2,19 +2,34 @@ from pathlib import Path
 
 import click
 
-from loadtest.speed import chart, growth, pressure, prompts, versus
+from loadtest.speed import chart, deployed, growth, pressure, prompts, versus
+from loadtest.speed.rows import Row
 
-AGAINST_THE_PEER = [versus.turns, versus.cold, versus.tiny, versus.streams]
+AGAINST_THE_PEER = [
+    versus.turn_950k,
+    versus.turn_100k,
+    versus.task,
+    versus.known_head,
+    versus.cold_950k,
+    versus.huge_message,
+    versus.cold_100k,
+    versus.ids,
+    versus.streams,
+    versus.tiny,
+]
 AGAINST_OURSELVES = [
+    deployed.schedulers,
+    deployed.workers,
     prompts.tokenizing,
     prompts.apis,
-    prompts.framing,
     prompts.conversations,
     pressure.bystanders,
     pressure.overload,
     growth.growth,
 ]
-NAMES = [part.__name__ for part in (*AGAINST_THE_PEER, *AGAINST_OURSELVES)]
+GROUPS = {"peer": AGAINST_THE_PEER, "self": AGAINST_OURSELVES}
+HEADINGS = {"peer": "| Work | Forebay | vllm-rs | Speed |", "self": "| Work | Forebay | Against | Result |"}
+NAMES = [*GROUPS, *(part.__name__ for group in GROUPS.values() for part in group)]
 
 
 @click.command()
@@ -25,20 +40,22 @@ NAMES = [part.__name__ for part in (*AGAINST_THE_PEER, *AGAINST_OURSELVES)]
 )
 def main(parts: tuple[str, ...], rounds: int, chart_path: Path | None) -> None:
     """Measure the gateway against `sim`, on Linux. Prints medians, quartiles and the front end's CPU time."""
-    for heading, group in (
-        ("| Work | Forebay | vllm-rs | Speed | Target |", AGAINST_THE_PEER),
-        ("| Work | Forebay | Against | Result | Target |", AGAINST_OURSELVES),
-    ):
-        if not (chosen := [part for part in group if not parts or part.__name__ in parts]):
+    missed: list[Row] = []
+    for name, group in GROUPS.items():
+        if not (chosen := [part for part in group if not parts or name in parts or part.__name__ in parts]):
             continue
-        click.echo(f"\n{heading}\n|---|---|---|---|---|")
+        click.echo(f"\n{HEADINGS[name]}\n|---|---|---|---|")
         rows = []
         for part in chosen:
             for row in part(rounds):
                 click.echo(row)
                 rows.append(row)
+        missed += [row for row in rows if not row.is_met]
         if chart_path and group is AGAINST_THE_PEER:
             chart.draw(rows, chart_path)
+    click.echo("\nTargets missed:" if missed else "\nEvery target is met.")
+    for row in missed:
+        click.echo(f"- {row.against_target()}")
 
 
 if __name__ == "__main__":

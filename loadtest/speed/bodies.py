@@ -1,9 +1,10 @@
 """The benchmark's requests: the agent workload in each API's form, as its agent sends it."""
 
 import json
+import random
 from collections.abc import Iterator
 
-from loadtest.workload import MODEL, Json, agent_body, next_turn
+from loadtest.workload import MODEL, Corpus, Json, agent_body, next_turn
 
 ONE_TOKEN = {"max_tokens": 1}
 NO_THINKING = {"chat_template_kwargs": {"thinking": False}}
@@ -21,6 +22,27 @@ def growing(tokens: int, turns: int, seed: int) -> Iterator[Json]:
     for turn in range(turns):
         yield body
         body = next_turn(body, seed=1000 * seed + turn)
+
+
+def task(tokens: int, seed: int) -> Iterator[Json]:
+    """Every request of one conversation, from its first turn until it has `tokens`."""
+    last = agent(tokens, seed)
+    for end in range(2, len(last["messages"]) + 1, 2):
+        yield last | {"messages": last["messages"][:end]}
+
+
+def first_turns(count: int) -> Iterator[Json]:
+    """Conversations that begin with the same 20k tokens of system prompt and tools."""
+    body, corpus = agent(0, seed=0), Corpus(1)
+    system = {"role": "system", "content": corpus.take(64_000)}
+    for _ in range(count):
+        yield body | {"messages": [system, {"role": "user", "content": corpus.take(600)}]}
+
+
+def token_ids(count: int, seed: int) -> Json:
+    """For `/v1/completions`."""
+    prompt = random.Random(seed).choices(range(3, 128_000), k=count)
+    return {"model": MODEL, "prompt": prompt, "stream": True, **ONE_TOKEN}
 
 
 def with_tools(max_tokens: int) -> Json:

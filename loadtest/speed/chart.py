@@ -6,8 +6,8 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
-from loadtest.speed.measure import Row
 from loadtest.speed.peer import VERSION
+from loadtest.speed.rows import Row
 
 
 def draw(rows: Sequence[Row], path: Path) -> None:

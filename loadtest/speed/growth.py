@@ -1,6 +1,7 @@
 """Time and memory for each token, as prompts and replies grow. Each size gets a new gateway."""
 
 import json
+import mmap
 import re
 import tempfile
 from collections.abc import Callable, Iterator
@@ -10,7 +11,8 @@ from pathlib import Path
 from loadtest.servers import Running
 from loadtest.speed import bodies
 from loadtest.speed.client import Connection, post
-from loadtest.speed.measure import Row, Sample, cost, cpu_s, forebay, in_turns
+from loadtest.speed.measure import cpu_s, forebay, in_turns
+from loadtest.speed.rows import Row, Sample, cost
 from loadtest.workload import Corpus
 
 FLAT = 1.25
@@ -43,10 +45,11 @@ def _rows(
                 connections[side].round_trip(data)
                 cpu[side].values.append((cpu_s(server) - before) * 1e9 / tokens)
                 if not number:
-                    # Memory is counted in whole pages, so no rise means less than one.
-                    memory[side].values.append(max(4, _kib(server, "VmHWM") - resting) * 1024 / tokens)
+                    memory[side].values.append((_kib(server, "VmHWM") - resting) * 1024 / tokens)
     yield cost(f"CPU a token, {work}", cpu[1], cpu[0], FLAT)
-    yield cost(f"Memory a token, {work}", memory[1], memory[0], FLAT)
+    # Memory is counted in whole pages, so no rise means less than one.
+    ratio = memory[1].median / max(memory[0].median, mmap.PAGESIZE / sizes[0])
+    yield Row(f"Memory a token, {work}", memory[1], memory[0], ratio, FLAT, at_least=False)
 
 
 def growth(rounds: int) -> Iterator[Row]:

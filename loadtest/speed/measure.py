@@ -1,14 +1,14 @@
-"""Taking turns between servers, and the rows that come of it."""
+"""Taking turns between servers, with a clock on each."""
 
-import statistics
+import os
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from contextlib import AbstractContextManager, ExitStack, suppress
+from pathlib import Path
 
 from loadtest.servers import Running, serve
 from loadtest.speed.client import Connection
+from loadtest.speed.rows import Sample
 from loadtest.v4_folder import v4_folder
 
 WARM_UP_ROUNDS = 2
@@ -25,53 +25,31 @@ def cpu_s(server: Running) -> float:
     return time.clock_gettime(~server.process.pid << 3 | 2)
 
 
-@dataclass
-class Sample:
-    values: list[float] = field(default_factory=list)
-    unit: str = "ms"
-    cpu_ms: float | None = None  # the mean for one request, background work included
+class CpuMeter:
+    """A front end's CPU time from now on, with the shadow check's apart.
 
-    @property
-    def median(self) -> float:
-        return statistics.median(self.values)
+    Each check runs on a short-lived thread of low priority, so its time is what the other threads leave
+    of the process's. Call `update` often: a thread's clock is lost when it ends.
+    """
 
-    def __str__(self) -> str:
-        text = f"{_figure(self.median)} {self.unit}"
-        if len(self.values) > 2:
-            low, _, high = statistics.quantiles(self.values, method="inclusive")
-            text += f" ({_figure(low)} to {_figure(high)})"
-        return text if self.cpu_ms is None else f"{text}, CPU {_figure(self.cpu_ms)}"
+    def __init__(self, server: Running) -> None:
+        self._server = server
+        self._thread_s: dict[str, float] = {}
+        self.update()
+        self._before = sum(self._thread_s.values()), cpu_s(server)
 
+    def update(self) -> None:
+        pid = self._server.process.pid
+        for thread in Path(f"/proc/{pid}/task").iterdir():
+            with suppress(FileNotFoundError, ProcessLookupError):
+                if os.getpriority(os.PRIO_PROCESS, int(thread.name)) <= os.getpriority(os.PRIO_PROCESS, pid):
+                    self._thread_s[thread.name] = int((thread / "schedstat").read_text().split()[0]) / 1e9
 
-def _figure(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
-
-
-class Row(NamedTuple):
-    work: str
-    ours: Sample
-    other: Sample
-    result: float
-    target: float
-    at_least: bool
-    suffix: str = "x"
-
-    def __str__(self) -> str:
-        is_met = self.result >= self.target if self.at_least else self.result <= self.target
-        target = (
-            f"{'≥' if self.at_least else '≤'} {self.target:g}{self.suffix}{'' if is_met else ', **missed**'}"
-        )
-        return (
-            f"| {self.work} | {self.ours} | {self.other} | {_figure(self.result)}{self.suffix} | {target} |"
-        )
-
-
-def speed_up(work: str, ours: Sample, other: Sample, target: float) -> Row:
-    return Row(work, ours, other, other.median / ours.median, target, at_least=True)
-
-
-def cost(work: str, ours: Sample, other: Sample, target: float) -> Row:
-    return Row(work, ours, other, ours.median / other.median, target, at_least=False)
+    def read_s(self) -> tuple[float, float]:
+        """For serving, and for shadow checks."""
+        self.update()
+        serving = sum(self._thread_s.values()) - self._before[0]
+        return serving, max(0, cpu_s(self._server) - self._before[1] - serving)
 
 
 def in_turns(count: int, round_number: int) -> Iterator[int]:
@@ -80,21 +58,34 @@ def in_turns(count: int, round_number: int) -> Iterator[int]:
 
 
 def interleave(
-    servers: Sequence[Running], rounds: Iterable[Sequence[bytes]], expect: Sequence[int] = (200,)
+    servers: Sequence[Running],
+    rounds: Iterable[Sequence[bytes]],
+    expect: Sequence[int] = (200,),
+    *,
+    with_cpu: bool = True,
+    reconnect: bool = False,
 ) -> list[Sample]:
     """Each round has one request for each server. The first rounds only warm up."""
     samples = [Sample() for _ in servers]
+    meters: list[CpuMeter] = []
     with ExitStack() as stack:
-        connections = [stack.enter_context(Connection(server.url)) for server in servers]
+        kept = [] if reconnect else [stack.enter_context(Connection(server.url)) for server in servers]
         for number, requests in enumerate(rounds):
-            if number == WARM_UP_ROUNDS:
-                cpu_before = [cpu_s(server) for server in servers]
+            if number == WARM_UP_ROUNDS and with_cpu:
+                meters = [CpuMeter(server) for server in servers]
+            for meter in meters:
+                meter.update()
             for side in in_turns(len(servers), number):
                 time.sleep(PAUSE_S)
-                elapsed = connections[side].round_trip(requests[side], expect)
+                if reconnect:
+                    with Connection(servers[side].url) as connection:
+                        elapsed = connection.round_trip(requests[side], expect)
+                else:
+                    elapsed = kept[side].round_trip(requests[side], expect)
                 if number >= WARM_UP_ROUNDS:
                     samples[side].values.append(elapsed * 1000)
-    for server, sample, before in zip(servers, samples, cpu_before, strict=True):
-        if servers.count(server) == 1:
-            sample.cpu_ms = (cpu_s(server) - before) * 1000 / len(sample.values)
+    for sample, meter in zip(samples, meters, strict=False):
+        sample.cpu, shadow_cpu = (each * 1000 / len(sample.values) for each in meter.read_s())
+        # The two clocks are read a moment apart, so a server without any check can show a trace.
+        sample.shadow_cpu = shadow_cpu if shadow_cpu >= 0.01 * sample.cpu else None
     return samples

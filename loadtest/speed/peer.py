@@ -8,8 +8,10 @@ import multiprocessing
 import os
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from ctypes import c_int64
+from dataclasses import dataclass
 
 import msgpack
 import zmq
@@ -36,8 +38,13 @@ OFFLINE = {
 }
 
 
+@dataclass
+class Peer(Running):
+    prompt_tokens: Callable[[], int]  # that its engine has been sent so far
+
+
 @contextmanager
-def vllm_rs(tokens: int = 1, step_ms: float = 0, cache_mib: int = 0) -> Iterator[Running]:
+def vllm_rs(tokens: int = 1, step_ms: float = 0, cache_mib: int = 0) -> Iterator[Peer]:
     """`cache_mib` turns on the peer's prompt cache, which is off by default."""
     binary = CACHE / f"vllm-{VERSION}" / "vllm-rs"
     if not binary.exists():
@@ -51,8 +58,9 @@ def vllm_rs(tokens: int = 1, step_ms: float = 0, cache_mib: int = 0) -> Iterator
         "--reasoning-parser", "deepseek_v4", "--disable-access-log",
     ]  # fmt: skip
     env = {**os.environ, **OFFLINE, **({"FASTOKENS_SEGMENT_CACHE": str(cache_mib)} if cache_mib else {})}
+    prompt_tokens = multiprocessing.RawValue(c_int64)
     engine = multiprocessing.get_context("spawn").Process(
-        target=_answer, args=(handshake_port, tokens, step_ms / 1000), daemon=True
+        target=_answer, args=(handshake_port, tokens, step_ms / 1000, prompt_tokens), daemon=True
     )
     log_path = binary.with_name("log")
     with (
@@ -61,7 +69,7 @@ def vllm_rs(tokens: int = 1, step_ms: float = 0, cache_mib: int = 0) -> Iterator
     ):
         engine.start()
         try:
-            running = Running(process, log_path, f"http://127.0.0.1:{port}")
+            running = Peer(process, log_path, f"http://127.0.0.1:{port}", lambda: prompt_tokens.value)
             wait_until(lambda: answers(running.url), 120)
             yield running
         finally:
@@ -69,12 +77,16 @@ def vllm_rs(tokens: int = 1, step_ms: float = 0, cache_mib: int = 0) -> Iterator
             engine.kill()
 
 
-def _request_id(body: memoryview) -> str:
-    """Read only the first field: walking the prompt would be charged to the peer."""
+def _id_and_length(body: memoryview) -> tuple[str, int]:
+    """Read only the request's start: walking the prompt would be charged to the peer."""
     unpacker = msgpack.Unpacker(read_size=512)
     unpacker.feed(body[:512])
     unpacker.read_array_header()
-    return str(unpacker.unpack())
+    request_id = unpacker.unpack()
+    unpacker.read_array_header()  # the prompt: its type, its shape, and then its ids
+    unpacker.skip()
+    (length,) = unpacker.unpack()
+    return request_id, length
 
 
 def _step(remaining: dict[str, int]) -> bytes:
@@ -90,7 +102,7 @@ def _step(remaining: dict[str, int]) -> bytes:
     return bytes(msgpack.packb([0, rows, None, time.monotonic(), None, finished or None]))
 
 
-def _answer(handshake_port: int, tokens: int, step_s: float) -> None:
+def _answer(handshake_port: int, tokens: int, step_s: float, prompt_tokens: c_int64) -> None:
     def dial(kind: int, address: str) -> zmq.Socket[bytes]:
         link: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
         if kind == zmq.DEALER:
@@ -109,7 +121,9 @@ def _answer(handshake_port: int, tokens: int, step_s: float) -> None:
         while not remaining or inputs.poll(0):
             kind, body, *_ = inputs.recv_multipart(copy=False)
             if kind.bytes == ADD_REQUEST:
-                remaining[_request_id(body.buffer)] = tokens
+                rid, length = _id_and_length(body.buffer)
+                remaining[rid] = tokens
+                prompt_tokens.value += length
             elif kind.bytes == ABORT:
                 for rid in msgpack.unpackb(body.bytes):
                     remaining.pop(rid, None)

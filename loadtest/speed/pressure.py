@@ -16,7 +16,8 @@ from starlette.types import Receive, Scope, Send
 from loadtest.servers import ROOT, Running, answers, free_port, wait_until
 from loadtest.speed import bodies
 from loadtest.speed.client import Connection, post, stream_together
-from loadtest.speed.measure import Row, Sample, cost, forebay, interleave
+from loadtest.speed.measure import forebay, interleave
+from loadtest.speed.rows import Row, Sample, cost
 
 BYSTANDERS, BYSTANDER_TOKENS, STEP_MS = 8, 300, 10
 RUNNING, REPLY_TOKENS, OFFER_S = 4, 10, 6

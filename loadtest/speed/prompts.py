@@ -7,11 +7,8 @@ from typing import Any
 
 import httpx
 import msgspec
-import numpy as np
 import psutil
-import zmq
 
-from gateway.admission.token_ids import check_token_ids
 from gateway.api.chat.request import ChatRequest
 from gateway.prompt.conversation import Defaults
 from gateway.prompt.template import load_template
@@ -19,12 +16,11 @@ from gateway.tokens.encoder import Encoder
 from gateway.tokens.shadow import Shadow
 from loadtest.speed import bodies
 from loadtest.speed.client import CHAT, Connection, post
-from loadtest.speed.measure import WARM_UP_ROUNDS, Row, Sample, cost, forebay, interleave, speed_up
+from loadtest.speed.measure import WARM_UP_ROUNDS, forebay, interleave
+from loadtest.speed.rows import Row, Sample, cost, speed_up
 from loadtest.v4_folder import v4_folder
 from loadtest.workload import Json, huge_message_body, next_turn
-from scheduler_bridge import protocol
 from scheduler_bridge.model_files import ModelFiles
-from scheduler_bridge.wire import MAX_COPIED_BYTES
 
 CONVERSATIONS = 200
 
@@ -75,25 +71,9 @@ def apis(rounds: int) -> Iterator[Row]:
                 ]
                 for body in bodies.growing(tokens, 2 * rounds, seed=0)
             )
-            chat, responses, messages = interleave([server] * 3, requests)
+            chat, responses, messages = interleave([server] * 3, requests, with_cpu=False)
             yield cost(f"Next turn, {tokens // 1000}k, Responses against Chat", responses, chat, 1.2)
             yield cost(f"Next turn, {tokens // 1000}k, Messages against Chat", messages, chat, 1.2)
-
-
-def framing(rounds: int) -> Iterator[Row]:
-    ids = np.random.default_rng(0).integers(129_280, size=131_072, dtype=np.uint32)
-
-    def check_and_frame() -> object:
-        header = protocol.encode(protocol.Submit(id="0" * 32, sampling=protocol.Sampling(max_tokens=1)))
-        return header, zmq.Frame(
-            check_token_ids(ids, 129_280, "input_ids"), copy=ids.nbytes < MAX_COPIED_BYTES
-        )
-
-    ours, plain = Sample(unit="µs"), Sample(unit="µs")
-    for _ in range(20 * rounds):
-        ours.values.append(1000 * _ms(check_and_frame))
-        plain.values.append(1000 * _ms(lambda: (ids.max(), ids.copy())))
-    yield cost("Checking and framing 128k ids, against one `max` and one copy", ours, plain, 1.5)
 
 
 def conversations(rounds: int) -> Iterator[Row]:
@@ -112,9 +92,7 @@ def conversations(rounds: int) -> Iterator[Row]:
         yield Row(
             "Live conversations of 100k tokens", resumed, sent, resumed.median / sent.median, 1, at_least=True
         )
-        used, limit = (
-            Sample([psutil.Process(roomy.process.pid).memory_info().rss / 1e6], "MB"),
-            Sample([1000], "MB"),
-        )
-        yield cost("The gateway's resident memory with them", used, limit, 1)
+        used = Sample([psutil.Process(roomy.process.pid).memory_info().rss / 1e6], "MB")
+        work = "The gateway's resident memory with them"
+        yield Row(work, used, None, used.median, 1000, at_least=False, suffix=" MB")
         yield cost("A turn beyond the memory's bound, against no memory at all", evicted, cold, 1.2)
