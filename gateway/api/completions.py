@@ -2,14 +2,13 @@
 
 from typing import Any, ClassVar
 
-import msgspec
-
 from gateway.admission.sampling import TopLogprobs
+from gateway.admission.token_ids import decoder_with_arrays
 from gateway.api.chat.request import ResponseFormat, StreamOptions
 from gateway.api.chunks import ChunkWriter
 from gateway.api.fields import RequestFields
 from gateway.api.raw_constraints import schema_constraint
-from gateway.api.token_lists import Prompts, prompts_to_ids, read_request, rows_of
+from gateway.api.token_lists import prompts_to_ids, read_request, rows_of
 from gateway.errors import InvalidRequest
 from gateway.generation.choice import Choice, plain_text
 from gateway.generation.generation import Ask, Generation
@@ -30,7 +29,7 @@ class CompletionRequest(RequestFields, kw_only=True):
         "suffix": "write the model's fill-in-the-middle tokens in the prompt",
     }
 
-    prompt: Prompts
+    prompt: str | list[int | str | list[int]]
     stream_options: StreamOptions | None = None
     logprobs: TopLogprobs | None = None
     echo: bool | None = None
@@ -53,7 +52,7 @@ class CompletionRequest(RequestFields, kw_only=True):
         return schema_constraint(wanted.schema or {"type": "object"}, "response_format") if wanted else None
 
 
-_decode = msgspec.json.Decoder(CompletionRequest).decode
+_decode = decoder_with_arrays(CompletionRequest, "prompt")
 
 
 async def complete(services: Services, exchange: Exchange) -> Response:
@@ -84,8 +83,8 @@ async def complete(services: Services, exchange: Exchange) -> Response:
         texts = (
             prompt
             if isinstance(prompt, str)
-            else services.vocabulary.decode(prompt, request.skip_special_tokens)
-            for _, prompt in rows
+            else services.vocabulary.decode(ask.ids.tolist(), request.skip_special_tokens)
+            for (_, prompt), ask in zip(rows, asks, strict=True)
         )
         return [text for text in texts for _ in range(request.n or 1)]
 

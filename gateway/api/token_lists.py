@@ -5,8 +5,10 @@ from typing import TypeAlias, TypeVar, cast
 
 import anyio
 import msgspec
+import numpy as np
+import orjson
 
-from gateway.admission.token_ids import SLICE_IDS, check_token_ids
+from gateway.admission.token_ids import check_token_ids
 from gateway.admission.values import TOKEN_IDS_LIMIT, count_values
 from gateway.api.decoding import Json, decode_body
 from gateway.errors import InvalidRequest
@@ -17,9 +19,10 @@ from gateway.threads import by_size
 from scheduler_bridge.protocol import Ids
 
 T = TypeVar("T")
-Prompts: TypeAlias = str | list[int | str | list[int]]
-Row: TypeAlias = tuple[str, str | list[int]]  # where the request has it, and the prompt
+Prompts: TypeAlias = str | Ids | list[int | str | list[int]] | list[Ids]
+Row: TypeAlias = tuple[str, str | Ids | list[int]]  # where the request has it, and the prompt
 
+SLICE_IDS = 65_536  # looked at in one go, so that the loop gets the GIL in between
 _MIXED = "mixes ids with prompts; send one list of ids, or a list of prompts"
 
 
@@ -53,6 +56,9 @@ async def to_ids(services: Services, row: Row, *, limit: int, add_special_tokens
     if isinstance(prompt, str):
         return (await services.encoder.encode(prompt, limit=limit, add_special_tokens=add_special_tokens)).ids
 
+    if isinstance(prompt, np.ndarray):
+        return check_token_ids(prompt, services.vocab_size, field)
+
     def check() -> Ids:
         if not all(
             set(map(type, prompt[at : at + SLICE_IDS])) == {int} for at in range(0, len(prompt), SLICE_IDS)
@@ -79,8 +85,5 @@ async def prompts_to_ids(services: Services, exchange: Exchange, rows: list[Row]
 
 
 def ids_json(ids: Ids) -> msgspec.Raw:
-    """In slices, so that the loop gets the GIL in between."""
-    slices = (
-        msgspec.json.encode(ids[at : at + SLICE_IDS].tolist())[1:-1] for at in range(0, len(ids), SLICE_IDS)
-    )
-    return msgspec.Raw(b"[%b]" % b",".join(list(slices)))
+    """orjson reads the array itself, and so takes a fifth of the time that a list of integers would."""
+    return msgspec.Raw(orjson.dumps(ids, option=orjson.OPT_SERIALIZE_NUMPY))

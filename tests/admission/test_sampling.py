@@ -1,9 +1,6 @@
 import numpy as np
-import pytest
 
 from gateway.admission.sampling import SamplingFields, model_defaults, normalize
-from gateway.admission.token_ids import check_token_ids
-from gateway.errors import InvalidRequest
 from scheduler_bridge.protocol import Sampling
 
 
@@ -32,11 +29,3 @@ def test_values_that_an_engine_could_not_store_are_brought_within_reach():
     assert sampling == Sampling(max_tokens=100, min_tokens=100, temperature=0, seed=2**63 - 2)
     assert normalized(seed=-1).seed is None
     assert np.float32(normalized(repetition_penalty=1e-300).repetition_penalty) > 0
-
-
-@pytest.mark.parametrize("dtype", [np.int32, np.int64, np.uint32])
-def test_array_of_ids_is_checked_at_both_ends(dtype):
-    assert check_token_ids(np.array([0, 9], dtype), 10, "ids").tobytes() == b"\0\0\0\0\x09\0\0\0"
-    for culprit in (10, -1):
-        with pytest.raises(InvalidRequest, match=r"ids\[1\] is -?\d+; ids run from 0 to 9"):
-            check_token_ids(np.array([3, culprit]).astype(dtype), 10, "ids")

@@ -1,7 +1,6 @@
 """`POST /generate`."""
 
-import msgspec
-
+from gateway.admission.token_ids import decoder_with_arrays
 from gateway.api.native.request import GenerateRequest
 from gateway.api.native.writer import GenerateWriter
 from gateway.api.token_lists import is_batch, prompts_to_ids, read_request, rows_of
@@ -12,7 +11,7 @@ from gateway.services import Services
 from gateway.threads import by_size
 
 DEFAULT_MAX_NEW_TOKENS = 128  # SGLang's
-_decode = msgspec.json.Decoder(GenerateRequest).decode
+_decode = decoder_with_arrays(GenerateRequest, "input_ids")
 
 
 async def generate(services: Services, exchange: Exchange) -> Response:

@@ -5,6 +5,7 @@ from typing import cast
 import anyio
 import msgspec
 
+from gateway.admission.token_ids import decoder_with_arrays
 from gateway.api.token_lists import Prompts, ids_json, is_batch, read_request, rows_of, to_ids
 from gateway.http.exchange import Exchange, Response, Whole, to_json
 from gateway.services import Services
@@ -23,7 +24,7 @@ class DetokenizeRequest(msgspec.Struct):
 
 
 _decode_tokenize = msgspec.json.Decoder(TokenizeRequest).decode
-_decode_detokenize = msgspec.json.Decoder(DetokenizeRequest).decode
+_decode_detokenize = decoder_with_arrays(DetokenizeRequest, "tokens")
 
 
 async def tokenize(services: Services, exchange: Exchange) -> Response:
