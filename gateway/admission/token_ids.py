@@ -52,7 +52,7 @@ def decoder_with_arrays(kind: type[S], field: str) -> Callable[[bytes | bytearra
 
 
 def _arrays(json: Raw) -> Ids | list[Ids]:
-    if memoryview(json)[:1] != b"[":
+    if bytes(memoryview(json)[:1]) != b"[":
         raise ValueError("not a list")
     text = bytes(json)
     return [_array(bytes(row)) for row in _split_rows(text)] if text.find(b"[", 1) > 0 else _array(text)
