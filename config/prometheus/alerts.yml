@@ -38,7 +38,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $value | humanizePercentage }} of streams end in an error. Look for dying schedulers."
+          summary: "{{ $value | humanizePercentage }} of streams end in an error. Look for dying schedulers, or unfinished calls."
 
       # A series appears with its first failure, which `increase` alone would miss.
       - alert: ForebayInternalErrors
