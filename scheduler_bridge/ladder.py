@@ -26,14 +26,24 @@ def rung_count(tokens: int) -> int:
     return bisect_left(POSITIONS, tokens)
 
 
+class GrowingLadder:
+    """The digests of prompts of which each two begin alike, such as a lineage's. No id is hashed twice."""
+
+    def __init__(self, cache_salt: str | None) -> None:
+        self._state = xxh3_64(seed=name_digest(cache_salt))
+        self._rungs = [self._state.intdigest()]
+
+    def climb(self, ids: Ids) -> list[int]:
+        """For each rung, a digest of the salt and of all ids before it."""
+        state, rungs, view, count = self._state, self._rungs, ids.data, rung_count(len(ids))
+        for start, end in pairwise(POSITIONS[len(rungs) - 1 : count]):
+            state.update(view[start:end])
+            rungs.append(state.intdigest())
+        return rungs[: max(1, count)]
+
+
 def climb(ids: Ids, cache_salt: str | None) -> list[int]:
-    """For each rung, a digest of the salt and of all ids before it."""
-    state, view = xxh3_64(seed=name_digest(cache_salt)), ids.data
-    rungs = [state.intdigest()]
-    for start, end in pairwise(POSITIONS[: rung_count(len(ids))]):
-        state.update(view[start:end])
-        rungs.append(state.intdigest())
-    return rungs
+    return GrowingLadder(cache_salt).climb(ids)
 
 
 def prompt_end(ids: Ids, start: int, length: int) -> PromptEnd:

@@ -232,6 +232,7 @@ class Load(Message, frozen=True):
     running_requests: int = 0
     queued: dict[str, tuple[int, int]] = {}  # by owner: requests, and their prompt tokens
     stats: EngineStats = EngineStats()
+    backlog_tokens: Count | None = None  # yet to be prefilled, on all ranks; None from an older scheduler
 
     @property
     def queued_requests(self) -> int:

@@ -2,9 +2,10 @@
 
 import asyncio
 import random
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from scheduler_bridge import ladder
+from scheduler_bridge.client.affinity import Affinity, stays
 from scheduler_bridge.client.choosing import Place, choose
 from scheduler_bridge.client.link import Answer, Link
 from scheduler_bridge.protocol import Ids, RankReport, Result, Submit, Trail
@@ -19,6 +21,7 @@ from scheduler_bridge.protocol import Ids, RankReport, Result, Submit, Trail
 # Ample for a scheduler whose engine holds the GIL, and short beside prefilling a conversation again.
 SURVEY_TIMEOUT_S = 0.5
 RECENT_FORKS = 64
+MAX_CONVERSATIONS = 1024  # each has up to 20 KB of digests
 
 
 class Route(NamedTuple):
@@ -41,6 +44,14 @@ class _Sent(NamedTuple):
     conversations: int = 0
 
 
+@dataclass(slots=True)
+class _Conversation:
+    """What is kept between the turns of a lineage."""
+
+    digests: ladder.GrowingLadder
+    affinity: Affinity | None = None
+
+
 _Totals = dict[tuple[Link, int], _Sent]
 
 
@@ -55,6 +66,7 @@ class Router:
         self._sent: _Totals = {}
         self._forks: deque[int] = deque(maxlen=RECENT_FORKS)  # where new conversations branched, latest first
         self._fork_count = 0
+        self._conversations: OrderedDict[tuple[int, str | None], _Conversation] = OrderedDict()
 
     async def routes(
         self, links: list[Link], request: Submit, ids: Ids, conversation: str | None
@@ -64,9 +76,26 @@ class Router:
         if self._alone and not has_choice:
             return [Route(links[0], request)]
         name = ladder.name_digest(request.owner, conversation) if conversation else None
-        trail = Trail(ladder.climb(ids, request.cache_salt), name)
+        kept = self._conversation(request)
+        trail = Trail(kept.digests.climb(ids), name)
         if not has_choice:  # its trail still counts once the other schedulers are back
             return [Route(links[0], replace(request, trail=trail))]
+
+        last = kept.affinity
+        if (
+            last
+            and request.lineage is not None
+            and last.link in links
+            and stays(last, request.lineage, len(ids))
+        ):
+            kept.affinity = last._replace(turns_unasked=last.turns_unasked + 1)
+            self._add_sent(
+                (last.link, last.rank or 0), len(ids) - last.link.accepted_tokens(request.lineage), 0
+            )
+            others = [(link, _any_rank(link)) for link in links if link is not last.link]
+            random.shuffle(others)
+            places = [(last.link, last.rank), *others]
+            return [Route(link, replace(request, rank=rank, trail=trail)) for link, rank in places]
 
         before, forks_before = self._sent.copy(), self._fork_count
         answers = await _survey(links, trail)
@@ -83,10 +112,21 @@ class Router:
         if options:
             options = [options[index] for index in choose([each.place for each in options], len(ids))]
             self._count(options[0], len(ids))
+            kept.affinity = _affinity(*options)
         best_ranks: dict[Link, int | None] = {}
         for option in options + silent:
             best_ranks.setdefault(option.link, option.rank)
         return [Route(link, replace(request, rank=rank, trail=trail)) for link, rank in best_ranks.items()]
+
+    def _conversation(self, request: Submit) -> _Conversation:
+        if request.lineage is None:
+            return _Conversation(ladder.GrowingLadder(request.cache_salt))
+        key = request.lineage, request.cache_salt
+        kept = self._conversations.pop(key, None) or _Conversation(ladder.GrowingLadder(request.cache_salt))
+        self._conversations[key] = kept
+        if len(self._conversations) > MAX_CONVERSATIONS:
+            self._conversations.popitem(last=False)
+        return kept
 
     def _options(
         self, link: Link, answer: Answer | None, trail: Trail, ids: Ids, before: _Totals, forks: list[int]
@@ -118,16 +158,28 @@ class Router:
             yield _Option(link, rank if ranks > 1 else None, place, rung)
 
     def _count(self, chosen: _Option, tokens: int) -> None:
-        key, place = (chosen.link, chosen.rank or 0), chosen.place
-        sent = self._sent.get(key, _Sent())
-        self._sent[key] = _Sent(
-            sent.requests + 1,
-            sent.backlog_tokens + tokens - place.matched_tokens,
-            sent.conversations + (not place.familiar),
-        )
+        place = chosen.place
+        self._add_sent((chosen.link, chosen.rank or 0), tokens - place.matched_tokens, not place.familiar)
         if not place.familiar:
             self._forks.appendleft(chosen.rung)
             self._fork_count += 1
+
+    def _add_sent(self, key: tuple[Link, int], new_tokens: int, conversations: int) -> None:
+        sent = self._sent.get(key, _Sent())
+        self._sent[key] = _Sent(
+            sent.requests + 1, sent.backlog_tokens + max(0, new_tokens), sent.conversations + conversations
+        )
+
+
+def _affinity(chosen: _Option, *others: _Option) -> Affinity | None:
+    shared_tokens = max((each.place.matched_tokens for each in others), default=0)
+    welcome = chosen.link.welcome
+    return Affinity(chosen.link, welcome.instance, chosen.rank, shared_tokens) if welcome else None
+
+
+def _any_rank(link: Link) -> int | None:
+    ranks = link.welcome.info.ranks if link.welcome else 1
+    return random.randrange(ranks) if ranks > 1 else None
 
 
 async def _survey(links: Sequence[Link], trail: Trail) -> dict[Link, Answer]:

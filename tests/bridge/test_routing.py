@@ -4,11 +4,15 @@ from collections import Counter
 
 import httpx
 import pytest
+from msgspec.structs import replace
 
 from loadtest.servers import serve, wait_until
+from scheduler_bridge import ladder
+from scheduler_bridge.client.affinity import MAX_TURNS_UNASKED
 from scheduler_bridge.client.errors import NotAccepted
+from scheduler_bridge.client.link import Link
 from scheduler_bridge.protocol import Constraint
-from tests.bridge.rig import Reply, Rig, ask, prompt, smol
+from tests.bridge.rig import Reply, Rig, ask, prompt, smol, until
 
 SYSTEM = prompt(0, 4000)
 
@@ -81,6 +85,55 @@ async def test_a_conversation_leaves_a_scheduler_with_a_long_prefill_ahead(rig):
     assert (await ask(fleet, prompt(2, after=prompt(1, 2000)))).address == first.address
     await Reply(await rig.fleet(first.address), prompt(3, 400_000)).opened()
     assert (await ask(fleet, prompt(2, 100, after=prompt(1, 2000)))).address != first.address
+
+
+@pytest.fixture
+def surveys(monkeypatch):
+    asked, calling = [], Link.calling
+
+    def counted(link, method, **arguments):
+        asked.append(method)
+        return calling(link, method, **arguments)
+
+    monkeypatch.setattr(Link, "calling", counted)
+    return asked
+
+
+async def test_a_growing_conversation_stays_with_few_surveys_and_other_gateways_find_it(gateways, surveys):
+    ids, homes = prompt(7, 7000), set()
+    for turn in range(MAX_TURNS_UNASKED + 2):
+        homes.add((await ask(gateways[0], ids[: 3000 + 300 * turn], 1, lineage=1)).address)
+    assert surveys == ["survey"] * 2 * 4
+    assert homes == {(await ask(gateways[1], ids, 1)).address}
+
+
+async def test_a_scheduler_that_tells_no_backlog_is_surveyed_at_every_turn(gateways, surveys, monkeypatch):
+    handle = Link._handle
+
+    def as_released(link, message):
+        handle(link, message)
+        link.load = replace(link.load, backlog_tokens=None)
+
+    monkeypatch.setattr(Link, "_handle", as_released)
+    for turn in range(3):
+        await ask(gateways[0], SYSTEM[: 3000 + 300 * turn], 1, lineage=1)
+    assert len(surveys) == 3 * 4
+
+
+def test_digests_that_grow_with_a_conversation_equal_fresh_ones():
+    growing = ladder.GrowingLadder("salt")
+    for length in (1, 64, 65, 3000, 129, 3001, 4000):
+        assert growing.climb(SYSTEM[:length]) == ladder.climb(SYSTEM[:length], "salt")
+
+
+async def test_a_growing_conversation_hears_of_another_gateways_long_prefill_and_leaves(rig):
+    pair = rig.several(2, "--sim-prefill-tokens-per-s", 20_000, "--context-length", 500_000)
+    fleet, ids = await rig.fleet(*pair), prompt(1, 2200)
+    first = await ask(fleet, ids[:2000], lineage=1)
+    assert (await ask(fleet, ids[:2100], lineage=1)).address == first.address
+    await Reply(await rig.fleet(first.address), prompt(3, 400_000)).opened()
+    await until(lambda: any((link.load.backlog_tokens or 0) > 100_000 for link in fleet.links))
+    assert (await ask(fleet, ids, lineage=1)).address != first.address
 
 
 async def test_cap_context_and_capabilities_each_steer_a_request(rig):
