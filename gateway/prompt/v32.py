@@ -3,10 +3,22 @@
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from gateway.prompt.conversation import Assistant, Call, Conversation, Developer, Result, System, Turn, User
+from gateway.prompt.conversation import (
+    Assistant,
+    Call,
+    Conversation,
+    Developer,
+    Result,
+    Setup,
+    System,
+    Turn,
+    User,
+)
 from gateway.prompt.deepseek import DeepSeekTemplate, Draft, in_call_order, reminder
 from gateway.prompt.dialects import ASSISTANT, BOS, EOS, GAP, THINK_CLOSE, USER
 from gateway.prompt.interface import Checkpoint, Prompt
+from gateway.prompt.resumable import system_text
+from gateway.tokens.segments import Segments
 
 
 class State(NamedTuple):
@@ -21,16 +33,25 @@ class V32Template(DeepSeekTemplate):
     default_thinking = False
 
     def render(self, conversation: Conversation) -> Prompt:
-        setup = conversation.setup
-        leading = []
-        for turn in conversation.turns:
+        return self._write_turns(
+            self._head(conversation), conversation, self.head_turns(conversation), State()
+        )
+
+    def render_head(self, conversation: Conversation) -> Segments:
+        draft = self._head(conversation)
+        return Segments(draft.runs, draft.controls)
+
+    def render_after_head(self, conversation: Conversation) -> Prompt:
+        return self._write_turns(Draft(), conversation, self.head_turns(conversation), State())
+
+    def only_appends(self, setup: Setup) -> bool:
+        return not setup.thinking
+
+    def head_turns(self, conversation: Conversation) -> int:
+        for index, turn in enumerate(conversation.turns):
             if not isinstance(turn, System | Developer) or (isinstance(turn, System) and turn.inline):
-                break
-            leading.append(turn.text)
-        draft = Draft()
-        draft.add(BOS, GAP.join([setup.system, *leading] if setup.system else leading))
-        self._write_tools_and_format(draft, setup, setup.tools)
-        return self._write_turns(draft, conversation, len(leading), State())
+                return index
+        return len(conversation.turns)
 
     def resume(self, conversation: Conversation, state: Hashable) -> Prompt | None:
         assert isinstance(state, State)
@@ -40,6 +61,12 @@ class V32Template(DeepSeekTemplate):
         if state.kept_reasoning is not None and state.kept_reasoning != (_last_user(turns, 0) < 0):
             return None
         return self._write_turns(Draft(), conversation, 0, state)
+
+    def _head(self, conversation: Conversation) -> Draft:
+        draft = Draft()
+        draft.add(BOS, system_text(conversation, self.head_turns(conversation)))
+        self._write_tools_and_format(draft, conversation.setup, conversation.setup.tools)
+        return draft
 
     def _write_turns(self, draft: Draft, conversation: Conversation, start: int, state: State) -> Prompt:
         setup, turns = conversation.setup, conversation.turns

@@ -11,6 +11,7 @@ from gateway.errors import InvalidRequest
 from gateway.tokens.cuts import Cuts, cut
 from gateway.tokens.segments import Segments
 
+PIECE_CHARS = 16_384
 # BPE is worse than linear in the length of one word, and cannot be interrupted.
 UNBROKEN_RUN_CHARS = 32_768
 MAX_UNBROKEN_CHARS = 1_048_576
@@ -36,20 +37,24 @@ class Pieces:
             start = stop
 
     def has_unbroken_runs(self) -> bool:
-        """Raises when they pass the limit. Reads little of an ordinary text: each match fails at once."""
-        found = 0
-        for index in np.flatnonzero(self.lengths >= UNBROKEN_RUN_CHARS).tolist():
-            text = self.texts[index]
-            for start in range(0, len(text), UNBROKEN_RUN_CHARS):
-                if (
-                    _UNBROKEN.match(text, start)
-                    and (found := found + UNBROKEN_RUN_CHARS) > MAX_UNBROKEN_CHARS
-                ):
-                    raise InvalidRequest(
-                        f"the prompt has more than {MAX_UNBROKEN_CHARS} characters in unbroken runs "
-                        f"({UNBROKEN_RUN_CHARS} or more in a row, of whitespace alone or with none)"
-                    )
+        """Raises when they pass the limit."""
+        long = np.flatnonzero(self.lengths >= UNBROKEN_RUN_CHARS).tolist()
+        found = sum(unbroken_chars(self.texts[index]) for index in long)
+        if found > MAX_UNBROKEN_CHARS:
+            raise InvalidRequest(
+                f"the prompt has more than {MAX_UNBROKEN_CHARS} characters in unbroken runs "
+                f"({UNBROKEN_RUN_CHARS} or more in a row, of whitespace alone or with none)"
+            )
         return found > 0
+
+
+def unbroken_chars(piece: str) -> int:
+    """Stops counting past the limit. Reads little of an ordinary text: each match fails at once."""
+    found = 0
+    for start in range(0, len(piece) - UNBROKEN_RUN_CHARS + 1, UNBROKEN_RUN_CHARS):
+        if _UNBROKEN.match(piece, start) and (found := found + UNBROKEN_RUN_CHARS) > MAX_UNBROKEN_CHARS:
+            break
+    return found
 
 
 def cut_prompt(prompt: Segments | str, cuts: Cuts, piece_chars: int) -> Pieces:

@@ -1,5 +1,6 @@
 """A prompt as the encoder takes it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 
@@ -12,6 +13,16 @@ class Segments:
 
     runs: list[str]
     controls: list[str]
+
+    @staticmethod
+    def join(parts: Iterable["Segments"]) -> "Segments":
+        """Extends the first part."""
+        whole, *others = parts
+        for part in others:
+            whole.runs[-1] += part.runs[0]
+            whole.runs.extend(part.runs[1:])
+            whole.controls.extend(part.controls)
+        return whole
 
     def text(self) -> str:
         return "".join(run + control for run, control in zip(self.runs, [*self.controls, ""], strict=True))

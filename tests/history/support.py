@@ -42,6 +42,7 @@ class Gateway:
             )
             await asyncio.sleep(0)  # it is remembered on the loop's next turn
             options = got.setup, got.request.sampling(), got.request.stream, got.in_reasoning, got.in_block
+            options += (got.continue_final,)
         except RequestError as error:
             return type(error), str(error)
         return got.ids.tolist(), options

@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from gateway.errors import BodyTooLarge, InvalidRequest
-from gateway.history import compiler
+from gateway.history import cold, compiler, resuming
 from gateway.observe.record import Divergence
 from gateway.tokens.shadow import Shadow
 from loadtest.workload import agent_body, next_turn
@@ -112,7 +112,9 @@ async def test_limit_on_unbroken_text_counts_the_known_messages_too(encoder):
 
 async def test_limit_on_json_values_counts_the_known_messages_too(encoder, monkeypatch):
     gateway, body = Gateway(encoder), BODY
-    monkeypatch.setattr(compiler, "CONVERSATION_LIMIT", compiler.CONVERSATION_LIMIT._replace(containers=260))
+    limit = compiler.CONVERSATION_LIMIT._replace(containers=260)
+    for module in (cold, compiler, resuming):
+        monkeypatch.setattr(module, "CONVERSATION_LIMIT", limit)
     for seed in range(30):
         body = next_turn(body, chars=800, seed=seed)
         outcome = await gateway.send(body)
@@ -126,7 +128,7 @@ async def test_shadow_check_turns_resuming_off_only_on_a_mismatch(encoder, monke
     gateway = Gateway(encoder, shadow=Shadow(1, lambda *result: (results.append(result), checked.set())))
     await gateway.send(BODY)
     if is_broken:
-        monkeypatch.setattr(compiler, "common_length", lambda old, *new: len(old))
+        monkeypatch.setattr(resuming, "common_length", lambda old, *new: len(old))
     body = next_turn(copy.deepcopy(BODY))
     body["messages"][-3]["content"] = (
         body["messages"][-3]["content"][:-50] + body["messages"][-3]["content"][-50:].upper()

@@ -14,7 +14,7 @@ from tests.prompt import conversations as make
 @pytest.fixture(autouse=True)
 def remember_tiny_bodies(monkeypatch):
     monkeypatch.setattr(compiler, "MIN_REMEMBERED_BYTES", 0)
-    monkeypatch.setattr(memory, "FIRST_STEP_BYTES", 8)
+    monkeypatch.setattr(memory, "POSITIONS", memory.positions(8))
 
 
 def ordinary_turn(rng, path):

@@ -10,7 +10,7 @@ import tokenizers
 
 from gateway.errors import InvalidRequest, PromptTooLong
 from gateway.tokens import pieces
-from gateway.tokens.backends import Fast, Reference
+from gateway.tokens.backends import JOINT, Fast, Reference
 from gateway.tokens.encoder import INLINE_CHARS, Encoder
 from gateway.tokens.segments import Segments
 from gateway.tokens.shadow import Shadow
@@ -72,6 +72,12 @@ def before_backends(monkeypatch):
                 return encode(self, texts, raw, parallel)
 
             monkeypatch.setattr(backend, "encode", observed)
+
+        def observed_joined(self, texts, raw, encode=Fast.encode_joined):
+            observe(texts)
+            return encode(self, texts, raw)
+
+        monkeypatch.setattr(Fast, "encode_joined", observed_joined)
 
     return install
 
@@ -228,7 +234,41 @@ async def test_only_small_prompts_are_encoded_on_the_loop(encoder, before_backen
     before_backends(lambda texts: threads.append(threading.current_thread()))
     await encoder.encode(LARGE[:-1], limit=LIMIT)
     await encoder.encode(LARGE, limit=LIMIT)
-    assert [thread is threading.current_thread() for thread in threads] == [True, False]
+    assert threads[0] is threading.current_thread() and threads[1:] and threads[0] not in threads[1:]
+
+
+@pytest.mark.parametrize("as_segments", [False, True])
+async def test_long_prompt_is_encoded_on_two_threads_at_once(build, before_backends, as_segments):
+    encoder, meeting, threads = build(small_tokenizer()), threading.Barrier(2, timeout=30), set()
+
+    def meet(_texts):
+        if len(threads) < 2:
+            threads.add(threading.current_thread())
+            meeting.wait()
+
+    before_backends(meet)
+    await encoder.encode(Segments([LARGE * 12], []) if as_segments else LARGE * 12, limit=LIMIT)
+    assert len(threads) >= 2
+
+
+async def test_private_joint_is_text_in_any_prompt(build):
+    tokenizer = small_tokenizer()
+    encoder, oracle = build(tokenizer), Oracle(description_of(tokenizer))
+    for text in (f"a{JOINT}b", f"{LARGE}{JOINT}b"):
+        await assert_exact(encoder, oracle, text)
+        await assert_exact(encoder, oracle, Segments([text, ""], ["<turn>"]))
+
+
+async def test_runs_of_any_length_get_exact_ids_in_any_batches(build, monkeypatch):
+    for name, value in {"BATCH_CHARS": 200, "PIECE_CHARS": 30, "JOINED_RUNS": 3}.items():
+        monkeypatch.setattr(f"gateway.tokens.parallel.{name}", value)
+    monkeypatch.setattr("gateway.tokens.encoder.INLINE_CHARS", 0)
+    tokenizer, rng = small_tokenizer(), random.Random(5)
+    encoder, oracle = build(tokenizer), Oracle(description_of(tokenizer))
+    for _ in range(200):
+        runs = [awkward_text(rng, ADDED, rng.choice([0, 2, 9, 90])) for _ in range(rng.randint(1, 12))]
+        await assert_exact(encoder, oracle, Segments(runs, rng.choices(ADDED, k=len(runs) - 1)))
+        await assert_exact(encoder, oracle, "".join(runs))
 
 
 async def test_quoted_control_token_is_no_mismatch(build):
@@ -241,9 +281,9 @@ async def test_quoted_control_token_is_no_mismatch(build):
 async def test_mismatch_turns_the_fast_path_off(build, monkeypatch, caplog):
     results = queue.Queue()
     encoder = build(small_tokenizer(), shadow=Shadow(1, lambda *result: results.put(result)))
-    encode = Fast.encode
+    encode = Fast.encode_joined
     monkeypatch.setattr(
-        Fast, "encode", lambda self, texts, *rest: encode(self, [t.upper() for t in texts], *rest)
+        Fast, "encode_joined", lambda self, texts, *rest: encode(self, [t.upper() for t in texts], *rest)
     )
     await encoder.encode(LARGE, limit=LIMIT)
     assert (results.get(timeout=30), encoder.path) == (("tokens", False), "segments")

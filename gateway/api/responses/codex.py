@@ -73,14 +73,16 @@ class CompactingWriter(ResponsesWriter):
         return super()._finished(output)
 
 
-async def should_compact_if_cut(exchange: Exchange, generation: Generation, context_length: int) -> bool:
+async def should_compact_if_cut(
+    exchange: Exchange, generation: Generation, context_length: int, *, is_next_turn: bool
+) -> bool:
     """Not when a limit on output would cut the reply, or when compacting could not make much more room."""
     (choice,) = generation.choices
     room = context_length - len(choice.prompt_ids)
     if choice.request.sampling.max_tokens < room or room > context_length // 2:
         return False
-    # A resumed request has earlier replies, and is spared a second reading.
-    return exchange.record.resumed or await _can_compact(exchange.body)
+    # A next turn has earlier replies, and is spared a second reading.
+    return is_next_turn or await _can_compact(exchange.body)
 
 
 def _overflowed(envelope: Envelope, output: list[Json], usage: Usage) -> Json:

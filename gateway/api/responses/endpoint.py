@@ -25,7 +25,7 @@ async def responses(services: Services, exchange: Exchange) -> Response:
     request = compiled.request
     tools = {services.template.tool_name(tool): tool for tool in compiled.setup.tools}
     compacts = kind == "turn" and await codex.should_compact_if_cut(
-        exchange, generation, services.context_length
+        exchange, generation, services.context_length, is_next_turn=compiled.is_next_turn
     )
     writer_class = codex.CompactingWriter if compacts else codex.CodexWriter if kind else ResponsesWriter
     writer = writer_class(generation, services.model_name, tools, request.echo())

@@ -1,0 +1,87 @@
+"""The heads that each key has sent lately, so that a conversation's first turn resumes too.
+
+A head is a prompt's system text and tools. An agent opens every conversation and subagent with the same
+one, and it is most of their first turn. Two things are kept, because they are needed at different times:
+
+- a list of tools, found by its bytes, which spares every turn the decoding of its schemas;
+- a head's ids, found by what it is rendered from. So it does not matter where an API puts the system
+  text, or what else changes around it in the body.
+
+A digest says where to look, and the bytes are then compared. No key sees what another has sent.
+"""
+
+import threading
+from collections import OrderedDict
+from typing import NamedTuple
+
+from xxhash import xxh3_64_intdigest
+
+from gateway.api.conversation_request import ConversationRequest
+from gateway.prompt.conversation import Tool
+from scheduler_bridge.protocol import Ids
+
+MIN_TOOLS_BYTES = 1024  # a shorter list is decoded faster than it is looked up
+# What Python spends on decoded tools: on each byte of JSON at most, and on each object, array or member.
+TOOLS_BYTES_PER_BYTE, TOOLS_BYTES_PER_VALUE = 4, 200
+ITEM_BYTES = 400
+
+
+class _Item(NamedTuple):
+    source: bytes
+    value: tuple[Tool, ...] | Ids
+    size: int
+
+
+class Heads:
+    """Bounded in bytes; the least recently used go first. Used from any thread.
+
+    `scope` names the key, the API and the tokenizer's path.
+    """
+
+    def __init__(self, max_bytes: int) -> None:
+        self.max_bytes = max_bytes
+        self.used_bytes = 0
+        self._items: OrderedDict[tuple[str, str, int], _Item] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def tools(self, scope: str, request: ConversationRequest) -> tuple[Tool, ...]:
+        """The request's tools, decoded only if these bytes are new."""
+        if len(request.tools) < MIN_TOOLS_BYTES:
+            return request.read_tools()
+        json = bytes(request.tools)
+        if isinstance(tools := self._get(scope, "tools", json), tuple):
+            return tools
+        tools = request.read_tools()
+        values = sum(map(json.count, b",[{"))
+        size = len(json) * TOOLS_BYTES_PER_BYTE + values * TOOLS_BYTES_PER_VALUE
+        self._put(scope, "tools", json, tools, size)
+        return tools
+
+    def ids(self, scope: str, source: bytes) -> Ids | None:
+        """`source` is the JSON of all that the head is rendered from."""
+        ids = self._get(scope, "ids", source)
+        return None if isinstance(ids, tuple) else ids
+
+    def add_ids(self, scope: str, source: bytes, ids: Ids) -> None:
+        self._put(scope, "ids", source, ids.copy(), ids.nbytes)  # a view would hold the whole prompt
+
+    def _get(self, scope: str, kind: str, source: bytes) -> tuple[Tool, ...] | Ids | None:
+        key = scope, kind, xxh3_64_intdigest(source)
+        with self._lock:
+            if (item := self._items.get(key)) is None or item.source != source:
+                return None
+            self._items.move_to_end(key)
+            return item.value
+
+    def _put(self, scope: str, kind: str, source: bytes, value: tuple[Tool, ...] | Ids, size: int) -> None:
+        key, item = (
+            (scope, kind, xxh3_64_intdigest(source)),
+            _Item(source, value, size + len(source) + ITEM_BYTES),
+        )
+        if item.size > self.max_bytes:
+            return
+        with self._lock:
+            if self._items.setdefault(key, item) is item:
+                self.used_bytes += item.size
+            while self.used_bytes > self.max_bytes:
+                self.used_bytes -= self._items.popitem(last=False)[1].size

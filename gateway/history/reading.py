@@ -1,0 +1,73 @@
+"""What parsing and rendering a body has found, apart from the prompt's text."""
+
+from collections.abc import Callable, Hashable, Iterator
+from functools import cache
+from typing import Generic, NamedTuple, TypeVar
+
+import msgspec
+
+from gateway.admission.values import Values
+from gateway.api.conversation_request import ConversationRequest
+from gateway.api.decoding import Json, decode_body
+from gateway.prompt.conversation import Conversation, Setup, Turn
+from gateway.prompt.interface import Checkpoint, Prompt
+from gateway.tokens.segments import Segments
+from scheduler_bridge.protocol import Ids
+
+R = TypeVar("R", bound=ConversationRequest)
+
+
+@cache
+def _decoder(kind: type[R]) -> Callable[[Json], R]:
+    return msgspec.json.Decoder(kind).decode
+
+
+def parse(kind: type[R], body: bytes) -> tuple[R, bytes]:
+    """The request, whose messages are still undecoded, and the bytes that they are views of."""
+    return decode_body(_decoder(kind), body)
+
+
+class NewHead(NamedTuple):
+    source: bytes  # what `Heads` finds it by
+    controls: int
+
+
+class Reading(Generic[R]):
+    """Filled as a prompt is rendered, part by part. The next turn's entry is made from it."""
+
+    ending: Prompt  # the last part, which says how the reply begins
+    continue_final: bool
+
+    def __init__(self, request: R, source: bytes, setup: Setup, values: Values | None) -> None:
+        self.request, self.source, self.setup = request, source, setup
+        self.values = values  # of all messages, known ones too; None if there was no need to count
+        self.setup_json = msgspec.json.encode(setup)
+        self.known_ids: Ids | None = None  # of a beginning that was not rendered
+        self.new_head: NewHead | None = None
+        self.opening: list[Turn] = []  # the turns, at least up to the first assistant's
+        self.controls = 0  # rendered so far
+        self._origins: list[int] = []
+        self._checkpoints: list[tuple[int, int, list[Checkpoint]]] = []  # after so many turns and controls
+
+    def add(self, part: Conversation, prompt: Prompt, *, is_last: bool = True) -> Segments:
+        """Note a rendered part, and return its text. Only the last keeps the header of a reply."""
+        content = prompt.content
+        assert isinstance(content, Segments)
+        if not is_last:
+            kept = prompt.checkpoints[-1].control
+            del content.runs[kept + 1 :], content.controls[kept:]
+        if len(self._checkpoints) < 2:
+            self.opening += part.turns[:1] if self._checkpoints else part.turns
+        self._checkpoints.append((len(self._origins), self.controls, prompt.checkpoints))
+        self._origins += part.origins
+        self.controls += len(content.controls)
+        self.ending, self.continue_final = prompt, part.continue_final
+        return content
+
+    def checkpoints(self) -> Iterator[tuple[int, int, Hashable]]:
+        """For each between two messages: the next message, the next control token, and the state."""
+        origins = [*self._origins, len(self.request.items())]
+        for turns, controls, points in self._checkpoints:
+            for point in points:
+                if point.turn and origins[turns + point.turn - 1] < (item := origins[turns + point.turn]):
+                    yield item, controls + point.control, point.state
