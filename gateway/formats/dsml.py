@@ -36,6 +36,7 @@ _CLOSER, _UNFINISHED_CLOSER = re.compile(f"{_CLOSING}>?"), re.compile(_CLOSING)
 _QUOTES = "\"'“”‘’"
 _VALUE = rf' ?= ?(?:"([^"]*)"|[{_QUOTES}]?([^\s/{_QUOTES}]*))'
 _NAME, _STRING_FLAG = re.compile(rf"(?:\bname|^){_VALUE}"), re.compile(rf"\bstring{_VALUE}")
+_ATTRIBUTE = re.compile(rf"(?:\b(?P<key>\w++)|^){_VALUE}[{_QUOTES}]?")
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +69,7 @@ class DsmlFormat:
 
 class DsmlScanner:
     gap = GAP
+    holds_arguments = False
 
     def __init__(self, tools: Schemas) -> None:
         self._tools = tools
@@ -159,7 +161,13 @@ class DsmlScanner:
         repair: Repair | None = None if is_exact else "misspelt_tag"
         if word in _BLOCKS and found["marker"]:
             return [Tag("block_open", text)]
+        if found["marker"] and not word and attributes.startswith("/"):  # the slash is out of place
+            return [Tag(_CLOSERS.get(attributes.strip("/ "), "other_close"), text, repair="misspelt_tag")]
+        if found["marker"] and word == "parameter" and self._in_value and not attributes.strip():
+            return [Tag("parameter_close", text, repair="misspelt_tag")]
         if word == "invoke" and name:
+            if _hides_a_value(attributes, declared_parameters(self._tools.get(name, {}))):
+                return [Tag("unreadable", text)]
             opener = Tag("call_open", text, name, repair=repair)
             return [opener, Tag("call_close", "")] if attributes.endswith("/") else [opener]
 
@@ -167,11 +175,13 @@ class DsmlScanner:
         is_string = {"true": True, "false": False}.get(flag)
         if word == "parameter" and name is not None and (in_call or name not in self._tools):
             repair = repair or ("missing_string_flag" if is_string is None else None)
-            return [Tag("parameter_open", text, name, is_string, repair)]
-        name = word if name is None else name
-        if self._parameters is not None and not self._in_value and name in self._parameters:
-            return [Tag("parameter_open", text, name, is_string, "misspelt_tag")]
-        return []
+        else:
+            name, repair = word if name is None else name, "misspelt_tag"
+            if name not in (self._parameters or ()) or (self._in_value and not found["marker"]):
+                return []
+        if _hides_a_value(attributes, ("value",)):
+            return [Tag("unreadable", text)]
+        return [Tag("parameter_open", text, name, is_string, repair)]
 
     def _may_open_something(self, found: re.Match[str]) -> bool:
         is_marked_opener = found.re is _OPENER and bool(found["marker"]) and not self._in_value
@@ -224,3 +234,9 @@ class DsmlScanner:
 def _attribute(pattern: re.Pattern[str], attributes: str) -> str | None:
     found = pattern.search(attributes)
     return found[found.lastindex or 0] if found else None
+
+
+def _hides_a_value(attributes: str, keys: Container[str]) -> bool:
+    """Whether a tag has an attribute of these, or has lost its `>` and run on to one in the value."""
+    given = {found["key"] for found in _ATTRIBUTE.finditer(attributes)} - {"name", "string"}
+    return any(key in keys for key in given) or bool(_ATTRIBUTE.sub("", attributes).strip(" \t/,"))

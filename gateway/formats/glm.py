@@ -26,10 +26,11 @@ from gateway.reply.tags import Schemas, Tag
 _KEY = (*literal("<arg_key>"), r"([^<>\n]{1,256}+)", *literal("</arg_key>"))
 _PARAMETER = (*_KEY, SPACE, *literal("<arg_value>"))
 
-# A sentence that mentions `<tool_call>` makes no call.
+# A sentence that mentions `<tool_call>` makes no call, so a name does not begin with punctuation.
+_NAME = rf"(?=[\w$@]){NAME}"
 _TEXT = State(
     *(
-        Pattern("call_open", (*literal(OPEN), r"\n?", NAME), (SPACE, *after))
+        Pattern("call_open", (*literal(OPEN), r"\n?", _NAME), (SPACE, *after))
         for after in (literal("<arg_key>"), literal(CLOSE), [r"\{"])
     ),
     is_plain=True,
@@ -43,11 +44,12 @@ _CALLING = State(
 _VALUE = State(
     *(
         Pattern("parameter_close", literal("</arg_value>"), (SPACE, *after))
-        for after in (literal("<arg_key>"), literal(CLOSE), [END_OF_REPLY])
+        for after in (literal("<arg_"), literal(CLOSE), literal(OPEN), [END_OF_REPLY])
     ),
     # The model has left the closer out.
     Pattern("missing_closer", [r"\n?"], _PARAMETER),
     Pattern("missing_closer", [r"\n?"], (*literal(CLOSE), SPACE, END_OF_REPLY)),
+    Pattern("missing_closer", [r"\n?"], (*literal(CLOSE), SPACE, *literal(OPEN))),
     is_plain=True,
 )
 

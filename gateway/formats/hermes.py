@@ -14,6 +14,8 @@ from collections.abc import Sequence
 from gateway.formats import grammar
 from gateway.formats.grammar import ARGUMENT_SPACES, Json
 from gateway.formats.scanning import CLOSE, NAME, OPEN, SPACE, Pattern, PatternScanner, State, literal
+from gateway.reply.arguments import from_python, type_of_json
+from gateway.reply.marks import spell
 from gateway.reply.schemas import allowed_types, declared_parameters
 from gateway.reply.tags import Schemas, Tag
 
@@ -121,7 +123,12 @@ class HermesScanner(PatternScanner):
         self._declared: Json = {}
         self._in_parameter = False  # until the next key or the call's end shows that the value was whole
         self._depth = 0  # of brackets, inside a value
+        self._value: list[str] = []  # one that is no string, until its end shows whether it is JSON
         self._nameless: list[str] = []  # arguments that came before their call's name
+
+    @property
+    def holds_arguments(self) -> bool:
+        return self._state is _NAME_LAST
 
     def finish(self) -> list[Tag | str]:
         items = super().finish()
@@ -130,6 +137,8 @@ class HermesScanner(PatternScanner):
     def _on_text(self, text: str) -> None:
         if self._state is _NAME_LAST:
             self._nameless.append(text)
+        elif self._state in (_VALUE, _NESTED, _NESTED_STRING):
+            self._value.append(text)
         elif self._state in (_NAMED, _ARGUMENTS):
             self._on_pattern("broken", "", "")
         elif self._state is not _BROKEN:
@@ -167,11 +176,20 @@ class HermesScanner(PatternScanner):
             case "escape":
                 self._items.append(_unescape(text))
             case "deeper" | "shallower":
-                self._items.append(text)
+                self._value.append(text)
                 self._depth += 1 if kind == "deeper" else -1
                 self._state = _NESTED if self._depth else _VALUE
             case "nested_string" | "nested_escape" | "nested_string_end":
-                self._items.append(text)
+                self._value.append(text)
+            case "value_end":
+                self._release_value()
+
+    def _release_value(self) -> None:
+        value, self._value = spell("".join(self._value)).strip(), []
+        if type_of_json(value) or type_of_json(value := from_python(value)):
+            self._items.append(value)
+        else:
+            self._on_pattern("broken", "", "")
 
     def _close_parameter(self) -> None:
         if self._in_parameter:

@@ -33,7 +33,12 @@ _PARAMETER = (*literal("<parameter="), r"([^<>\n]{1,256}+)", ">", r"\n?")
 _OPENER = Pattern("block_open", literal(OPEN), (SPACE, *literal("<function=")))
 _CLOSER = Pattern("block_close", literal(CLOSE))
 _TEXT = State(_OPENER, Pattern("call_open", _CALL), is_plain=True)
-_BLOCK = State(_OPENER, Pattern("call_open", _CALL), _CLOSER, Pattern("unreadable", literal("<function=")))
+_BLOCK = State(
+    _OPENER,
+    Pattern("call_open", _CALL),
+    _CLOSER,
+    *(Pattern("unreadable", literal(start)) for start in ("<function=", "<parameter=")),
+)
 _CALLING = State(
     Pattern("parameter_open", _PARAMETER),
     Pattern("call_close", _CALL_END),
@@ -45,7 +50,13 @@ _CALLING = State(
 _VALUE = State(
     *(
         Pattern("parameter_close", (r"\n?", *literal("</parameter>")), (SPACE, *after))
-        for after in (_PARAMETER, _CALL_END, literal(CLOSE), [END_OF_REPLY])
+        for after in (_PARAMETER, _CALL_END, literal(CLOSE), literal(OPEN), [END_OF_REPLY])
+    ),
+    # The next opener is misspelt. Indented, the same two tags would be an XML file's.
+    Pattern("parameter_close", literal("\n</parameter>"), literal("\n<parameter")),
+    *(
+        Pattern("misspelt_tag", (*literal("\n</param"), r"\w{0,32}+", ">"), (r"\n", *after))
+        for after in (_PARAMETER[:-1], _CALL_END)
     ),
     Pattern("missing_closer", [r"\n"], (*_PARAMETER[:-1], r"\n")),
     Pattern("missing_closer", [r"\n"], (*_CALL_END, SPACE, *literal(CLOSE))),
@@ -88,7 +99,7 @@ class Qwen3XmlScanner(PatternScanner):
                 item = text
             case "call_open" | "parameter_close":
                 item, self._state = Tag(kind, text, name), _CALLING
-            case "missing_closer":
+            case "missing_closer" | "misspelt_tag":
                 item, self._state = Tag("parameter_close", text, repair=kind), _CALLING
             case "parameter_open":
                 item, self._state = Tag(kind, text, name), _VALUE

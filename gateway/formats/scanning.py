@@ -68,6 +68,10 @@ class PatternScanner(ABC):
     def is_idle(self) -> bool:
         return self._state.is_plain and not self.held
 
+    @property
+    def holds_arguments(self) -> bool:
+        return False
+
     def feed(self, text: str) -> list[Tag | str]:
         text, self.held, self._items = self.held + text, "", []
         self._scan(text, final=False)

@@ -44,7 +44,7 @@ def type_of_json(text: str) -> str | None:
     return json_type(value) if depth <= MAX_DEPTH else None
 
 
-def _from_python(text: str) -> str:
+def from_python(text: str) -> str:
     """A Python literal as JSON, or "". Models learn them from templates that print with `str`."""
     try:
         return json.dumps(ast.literal_eval(text), ensure_ascii=False) if len(text) <= MAX_PYTHON_CHARS else ""
@@ -162,7 +162,7 @@ class Arguments:
         value = text.strip(_JSON_SPACE)
         found = type_of_json(value)
         if not found and self._types and "string" not in self._types:
-            value = _from_python(value)
+            value = from_python(value)
             found = type_of_json(value)
         if "string" in self._types and found not in self._types - _STRING:
             return encode_basestring(text)

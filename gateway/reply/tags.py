@@ -58,6 +58,10 @@ class Scanner(Protocol):
     def is_idle(self) -> bool:
         """Whether a chunk without `<` can go around it, unchanged and unseen."""
 
+    @property
+    def holds_arguments(self) -> bool:
+        """Whether it is inside a call that it has not reported yet, because the tool's name comes last."""
+
     def feed(self, text: str) -> list[Tag | str]: ...
 
     def finish(self) -> list[Tag | str]:

@@ -9,6 +9,7 @@ from gateway.formats.choosing import FORMATS
 from gateway.prompt.constraint import constrain
 from gateway.prompt.conversation import Setup, Tool
 from gateway.reply.events import CallArguments, CallEnd, CallStart, Text
+from gateway.reply.marks import STAND_INS
 from gateway.reply.parser import Parser
 
 TYPES = {"path": "string", "text": "string", "count": "integer", "force": "boolean"}
@@ -91,8 +92,15 @@ def test_a_long_argument_streams(family, spell):
 
 
 @pytest.mark.parametrize("family", FORMATS)
-def test_a_mention_of_the_tags_is_text(family):
-    reply = "Put <tool_call> before it and </tool_call> after it, as with <function=other>. 1 < 2 <tool"
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "Put <tool_call> before it and </tool_call> after it, as with <function=other>. 1 < 2 <tool",
+        "Use <tool_call>...</tool_call> here.",
+        "The marker is `<tool_call>`.",
+    ],
+)
+def test_a_mention_of_the_tags_is_text(family, reply):
     assert read(family, reply) == (reply, [])
 
 
@@ -107,6 +115,9 @@ def test_no_call_is_made_from_a_reply_that_ends_early(family, spell):
 
 PATH = ("", [("write", {"path": "a"})])
 BOTH = ("", [("write", {"path": "a", "force": True})])
+QWEN_BOTH, GLM_PATH = qwen(*BOTH[1][0]), glm(*PATH[1][0])
+TWICE = ("", PATH[1] * 2)
+XML = '<a>\n  <parameter name="b">\n  </parameter>\n  <parameter name="c"/>\n</param>'
 HEAD = '<tool_call>{"name": "write", "arguments": '
 
 
@@ -129,6 +140,24 @@ HEAD = '<tool_call>{"name": "write", "arguments": '
         ("hermes", HEAD + '{"path": "a"}, "force": true}</tool_call>', FAILED),
         ("hermes", '<tool_call>{"arguments": {"path": "a"}}</tool_call>', FAILED),
         ("hermes", "<tool_call>{'name': 'now'}</tool_call>", FAILED),
+        ("hermes", HEAD + """{"path": 'a', "force": True}}</tool_call>""", BOTH),
+        ("hermes", HEAD + '{"tags": [1, 2}}}</tool_call>', FAILED),
+        ("hermes", HEAD + '{"count": 1 000}}</tool_call>', FAILED),
+        (
+            "hermes",
+            '<tool_call>{"arguments": {"tags": ["'
+            + STAND_INS["</think>"]
+            + '"]}, "name": "write"}</tool_call>',
+            ("", [("write", {"tags": ["</think>"]})]),
+        ),
+        ("qwen3-xml", QWEN_BOTH.replace("</parameter>", "</param>"), BOTH),
+        ("qwen3-xml", QWEN_BOTH.replace("=force", ' name="force"'), FAILED),
+        ("qwen3-xml", QWEN_BOTH.replace("<parameter=force", "</function>\n<parameter=force"), FAILED),
+        ("qwen3-xml", (qwen(*PATH[1][0]) * 2).replace("</function>\n</tool_call>", "", 1), TWICE),
+        ("qwen3-xml", qwen("write", {"text": XML}), ("", [("write", {"text": XML})])),
+        ("glm", GLM_PATH.replace("</arg_value>", "") + GLM_PATH, TWICE),
+        ("glm", GLM_PATH.removesuffix("</tool_call>") + GLM_PATH, FAILED),
+        ("glm", GLM_PATH.replace("</tool_call>", "<arg_value>b</arg_value></tool_call>"), FAILED),
         ("qwen3-xml", qwen("write", {"path": "a", "force": "True"}), BOTH),
         ("qwen3-xml", qwen("write", {"path": "a", "force": True}).replace("</parameter>\n", ""), BOTH),
         ("qwen3-xml", qwen("write", {"path": "a"}).removeprefix("<tool_call>\n"), PATH),

@@ -52,6 +52,13 @@ def test_json_value_keeps_its_spelling(value):
         ("<｜DSML｜parameter name='a' string='true'>1</｜DSML｜parameter>", {"a": "1"}, "misspelt_tag"),
         ("<｜DSML｜parameter=a>1</｜DSML｜parameter>", {"a": "1"}, "misspelt_tag"),
         ('<｜DSML｜param name="b" string="false">1</｜DSML｜parameter>', {"b": 1}, "misspelt_tag"),
+        ('<｜DSML｜parameter name="a" string="true">x<｜DSML｜parameter>', {"a": "x"}, "misspelt_tag"),
+        ('<｜DSML｜parameter name="a" string="true">x<｜DSML｜ /parameter>', {"a": "x"}, "misspelt_tag"),
+        (
+            '<｜DSML｜parameter name="a" type="string">x</｜DSML｜parameter>',
+            {"a": "x"},
+            "missing_string_flag",
+        ),
         ('<parameter name="a">x</parameter>\n', {"a": "x"}, "misspelt_tag"),
         ("<a><i>x</i></a>\n", {"a": "<i>x</i>"}, "misspelt_tag"),
         (parameter("a", "1", "maybe"), {"a": "1"}, "missing_string_flag"),
@@ -113,6 +120,12 @@ def test_schema_decides_the_type_of_a_value_without_a_flag(schema, value, expect
         block(call("x\n" + parameter("b", "y"))),
         block(call('<｜DSML｜parameter name="a string="true">x</｜DSML｜parameter>')),
         block(parameter("a", "x") + "</｜DSML｜invoke>"),
+        block(call('<｜DSML｜parameter name="a" string="true"echo hi > f</｜DSML｜parameter>')),
+        block(call('<｜DSML｜parameter name="a" value="x"/>')),
+        block('<｜DSML｜invoke name="write" a="x"/>'),
+        block(call(parameter("a", "x") + "</｜DSML｜parameter>\nb: 2\n")),
+        block("<｜DSML｜invoke>\n</｜DSML｜invoke>"),
+        '\n\n<｜DSML｜tool_calls>\n<｜DSML｜invoke name="write\n',
         block(),
         "Running it.\n\n<｜DSML｜tool_calls>\n",
         '\n\n<｜DSML｜tool_calls>\n<｜DSML｜invoke name="wri',
@@ -171,6 +184,11 @@ def test_missing_call_closer_does_not_swallow_the_next_call():
     text = OPEN_CALL + parameter("a", "x") + '<｜DSML｜invoke name="clock">\n</｜DSML｜tool_calls>'
     outcome = parse_every_way(text)
     assert (outcome.calls, outcome.malformed) == ([("write", {"a": "x"}), ("clock", {})], 2)
+
+
+def test_value_without_its_closer_does_not_swallow_a_misspelt_parameter():
+    body = '<｜DSML｜parameter name="a">x\n<｜DSML｜param name="b">1</｜DSML｜parameter>'
+    assert parse_every_way(block(call(body))).calls == [("write", {"a": "x", "b": 1})]
 
 
 def test_value_keeps_markup_that_does_not_end_it():
