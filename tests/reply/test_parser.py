@@ -126,6 +126,7 @@ def test_schema_decides_the_type_of_a_value_without_a_flag(schema, value, expect
         block(call(parameter("a", "x") + "</｜DSML｜parameter>\nb: 2\n")),
         block("<｜DSML｜invoke>\n</｜DSML｜invoke>"),
         '\n\n<｜DSML｜tool_calls>\n<｜DSML｜invoke name="write\n',
+        OPEN_STRING + "x\n" + call(parameter("b", "y")),
         block(),
         "Running it.\n\n<｜DSML｜tool_calls>\n",
         '\n\n<｜DSML｜tool_calls>\n<｜DSML｜invoke name="wri',
