@@ -1,0 +1,84 @@
+"""We subclass uvicorn's internals. A hook that it renamed would never be called, and nothing would say so.
+
+The hooks and attributes are read from our source, so a new one is covered. Run this before raising
+uvicorn's cap in pyproject.toml.
+"""
+
+import ast
+import asyncio
+import inspect
+import re
+from operator import attrgetter
+from pathlib import Path
+from unittest.mock import Mock
+
+import pytest
+import uvicorn
+from starlette.responses import PlainTextResponse
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+import gateway
+from gateway.http.connection import guarded_protocol
+from gateway.launch.worker import _Server
+
+SUBCLASSES = pytest.mark.parametrize("ours", [guarded_protocol(1), _Server], ids=lambda ours: ours.__name__)
+
+
+@pytest.fixture
+async def plain():
+    """uvicorn's own objects after one request, by the names that our code gives them."""
+    config = uvicorn.Config(PlainTextResponse("ok"), log_config=None, access_log=False, ws="none")
+    server = uvicorn.Server(config)
+    connection = HttpToolsProtocol(config, server.server_state, {})
+    connection.connection_made(Mock(asyncio.Transport, get_extra_info={}.get, is_closing=lambda: False))
+    connection.data_received(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n")
+    await asyncio.gather(*server.server_state.tasks)
+    yield {"config": config, "server": server, "connection": connection, "cycle": connection.cycle}
+    connection.connection_lost(None)
+
+
+def dotted_names(source):
+    return {ast.unparse(node) for node in ast.walk(source) if isinstance(node, ast.Attribute)}
+
+
+def exists(owner, path):
+    try:
+        attrgetter(path)(owner)
+    except AttributeError:
+        return False
+    return True
+
+
+@SUBCLASSES
+def test_each_hook_is_uvicorns_and_takes_the_same_arguments(ours):
+    hooks = {name: hook for name, hook in vars(ours).items() if not name.startswith("_")}
+    assert hooks
+    for name, hook in hooks.items():
+        theirs = getattr(ours.__base__, name)
+        assert theirs.__module__.startswith("uvicorn."), name  # not an empty one of asyncio.Protocol
+        assert list(inspect.signature(hook).parameters) == list(inspect.signature(theirs).parameters), name
+
+
+@SUBCLASSES
+async def test_each_inherited_attribute_exists(ours, plain):
+    module = ast.parse(inspect.getsource(inspect.getmodule(ours)))
+    (source,) = [n for n in ast.walk(module) if isinstance(n, ast.ClassDef) and n.name == ours.__name__]
+    used = [
+        found[1] for name in dotted_names(source) if (found := re.fullmatch(r"self\.([a-z][\w.]*)", name))
+    ]
+    owner = plain["server" if ours is _Server else "connection"]
+    assert used
+    assert [path for path in used if not exists(owner, path)] == []
+
+
+async def test_each_attribute_of_a_config_connection_or_cycle_exists(plain):
+    sources = [path.read_text(encoding="utf-8") for path in Path(gateway.__file__).parent.rglob("*.py")]
+    used = [
+        found.groups()
+        for source in sources
+        if re.search("^(from|import) uvicorn", source, flags=re.M)
+        for name in dotted_names(ast.parse(source))
+        if (found := re.fullmatch(r"(?:self\._?)?(config|connection|cycle)\.([a-z][\w.]*)", name))
+    ]
+    assert {owner for owner, _ in used} == {"config", "connection", "cycle"}
+    assert [(owner, path) for owner, path in used if not exists(plain[owner], path)] == []
