@@ -15,15 +15,23 @@ SCOPE_KEY = "forebay.direct"
 class Direct:
     """One request's access to its connection."""
 
-    __slots__ = ("_cycle", "_transport", "on_disconnect")
+    __slots__ = ("_cycle", "_transport", "on_chunk", "on_disconnect")
 
     def __init__(self, cycle: RequestResponseCycle) -> None:
         self._cycle, self._transport = cycle, cycle.transport
         self.on_disconnect: Callable[[], None] | None = None
+        self.on_chunk: Callable[[bytes], bool] | None = None  # False leaves the chunk to `receive`
 
     @property
     def body_has_arrived(self) -> bool:
         return not self._cycle.more_body
+
+    def offer(self, chunk: bytes) -> bool:
+        """Hand some of the body to its reader, unless earlier bytes still wait for `receive`.
+
+        uvicorn would copy it twice, pause the socket and wake the reader's task.
+        """
+        return self.on_chunk is not None and not self._cycle.body and self.on_chunk(chunk)
 
     def watch(self, on_disconnect: Callable[[], None]) -> bool:
         """Learn of a disconnect with no task waiting in `receive`. False if the client has left already."""
