@@ -86,7 +86,8 @@ class Reader:
         if self._parser is None:
             events = [Text(text)] if text else []
         else:
-            events = self._parser.feed(text) + self._parser.finish(by_model=by_model)
+            events = self._parser.feed(text) if text else []
+            events += self._parser.finish(by_model=by_model)
         if self._stops is not None:
             events = self._until_stop(self._stops, events)
             if held := self._stops.finish():

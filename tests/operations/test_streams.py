@@ -1,9 +1,10 @@
-"""A stream is the same whether `forebay serve` writes it from the loop or another server's task does."""
+"""Bodies and streams are the same under `forebay serve`, which takes shortcuts, and under plain ASGI."""
 
 import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPResponse
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import pytest
 from loadtest import servers
 from loadtest.servers import ROOT, Running, answers, free_port, wait_until
 from tests.operations.support import (
+    CHAT,
     ENDLESS,
     chat,
     connection,
@@ -88,9 +90,19 @@ def test_a_client_that_leaves_before_any_reply_frees_its_place(server, padding):
 
 
 def test_pipelined_streams_come_whole_and_in_order(server):
-    first, second = (chat(max_tokens=count, stream=True, ignore_eos=True) for count in (40, 1))
+    first, second = (chat(max_tokens=n, stream=True, ignore_eos=True, padding="x" * 40_000) for n in (40, 1))
     requests = raw(first, "X-Request-Id: one\r\n") + raw(second, "X-Request-Id: two\r\nConnection: close\r\n")
     with connection(server, requests) as client:
         _, one, two = read_to_end(client).split(b"HTTP/1.1 200")
     assert b"x-request-id: one" in one and b"x-request-id: two" in two
     assert all(each.endswith(b"data: [DONE]\n\n\r\n0\r\n\r\n") for each in (one, two))
+
+
+def test_large_bodies_that_arrive_together_stay_whole_and_apart(server):
+    texts = [f"{number} " * 150_000 for number in range(4)]
+
+    def render(text):
+        return post(server, chat(text), path=f"{CHAT}/render").json()["prompt"]
+
+    with ThreadPoolExecutor(len(texts)) as pool:
+        assert all(text in prompt for text, prompt in zip(texts, pool.map(render, texts), strict=True))
