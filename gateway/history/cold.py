@@ -15,7 +15,7 @@ from typing import Generic
 import msgspec
 
 from gateway.admission.values import CONVERSATION_LIMIT, count_values
-from gateway.history.heads import Heads
+from gateway.history.heads import Heads, read_setup
 from gateway.history.reading import NewHead, R, Reading, parse
 from gateway.prompt.conversation import Assistant, Conversation, Defaults, User
 from gateway.prompt.resumable import ResumableTemplate
@@ -61,9 +61,11 @@ class ColdReader(Generic[R]):
         template, body, heads = self._template, self._body, self._heads
         values = count_values(body, CONVERSATION_LIMIT) if len(body) > min(CONVERSATION_LIMIT) else None
         request, source = parse(self._kind, body)
-        tools = heads.tools(self._scope, request) if heads else request.read_tools()
-        setup = request.setup(self._defaults, tools)
-        self.reading = reading = Reading(request, source, setup, values)
+        defaults = self._defaults
+        setup, json = (
+            heads.read_setup(self._scope, request, defaults) if heads else read_setup(request, defaults)
+        )
+        self.reading = reading = Reading(request, source, setup, json, values)
 
         parts = request.parts(setup, part_bytes if template.only_appends(setup) else None)
         part, is_last = next(parts)
@@ -90,5 +92,5 @@ class ColdReader(Generic[R]):
             return None
         if sum(isinstance(turn, Assistant) for turn in turns) > MAX_REPLIES_AFTER_HEAD:
             return None
-        source = self.reading.setup_json + msgspec.json.encode(turns[:count])
+        source = self.reading.setup_json + msgspec.msgpack.encode(turns[:count])
         return source if len(source) >= MIN_HEAD_BYTES else None

@@ -14,10 +14,12 @@ import threading
 from collections import OrderedDict
 from typing import NamedTuple
 
+import msgspec
+from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
 from gateway.api.conversation_request import ConversationRequest
-from gateway.prompt.conversation import Tool
+from gateway.prompt.conversation import Defaults, Setup, Tool
 from scheduler_bridge.protocol import Ids
 
 MIN_TOOLS_BYTES = 1024  # a shorter list is decoded faster than it is looked up
@@ -26,9 +28,20 @@ TOOLS_BYTES_PER_BYTE, TOOLS_BYTES_PER_VALUE = 4, 200
 ITEM_BYTES = 400
 
 
+def read_setup(request: ConversationRequest, defaults: Defaults) -> tuple[Setup, bytes]:
+    """With its JSON, by which setups are compared: `==` takes 1 for true, and ignores the order of keys."""
+    setup = request.setup(defaults, request.read_tools())
+    return setup, msgspec.json.encode(setup)
+
+
+class _Tools(NamedTuple):
+    decoded: tuple[Tool, ...]
+    encoded: msgspec.Raw  # as they stand in a setup's JSON
+
+
 class _Item(NamedTuple):
     source: bytes
-    value: tuple[Tool, ...] | Ids
+    value: _Tools | Ids
     size: int
 
 
@@ -44,28 +57,30 @@ class Heads:
         self._items: OrderedDict[tuple[str, str, int], _Item] = OrderedDict()
         self._lock = threading.Lock()
 
-    def tools(self, scope: str, request: ConversationRequest) -> tuple[Tool, ...]:
-        """The request's tools, decoded only if these bytes are new."""
+    def read_setup(self, scope: str, request: ConversationRequest, defaults: Defaults) -> tuple[Setup, bytes]:
+        """As the function `read_setup`, but tools are decoded and encoded only if their bytes are new."""
         if len(request.tools) < MIN_TOOLS_BYTES:
-            return request.read_tools()
+            return read_setup(request, defaults)
         json = bytes(request.tools)
-        if isinstance(tools := self._get(scope, "tools", json), tuple):
-            return tools
-        tools = request.read_tools()
-        values = sum(map(json.count, b",[{"))
-        size = len(json) * TOOLS_BYTES_PER_BYTE + values * TOOLS_BYTES_PER_VALUE
-        self._put(scope, "tools", json, tools, size)
-        return tools
+        if not isinstance(tools := self._get(scope, "tools", json), _Tools):
+            decoded = request.read_tools()
+            tools = _Tools(decoded, msgspec.Raw(msgspec.json.encode(decoded)))
+            values = sum(map(json.count, b",[{"))
+            size = len(json) * TOOLS_BYTES_PER_BYTE + values * TOOLS_BYTES_PER_VALUE + len(tools.encoded)
+            self._put(scope, "tools", json, tools, size)
+        setup = request.setup(defaults, tools.decoded)
+        shows_all = setup.tools is tools.decoded  # `tool_choice` may have left some out
+        return setup, msgspec.json.encode(replace(setup, tools=tools.encoded) if shows_all else setup)
 
     def ids(self, scope: str, source: bytes) -> Ids | None:
-        """`source` is the JSON of all that the head is rendered from."""
+        """`source` spells all that the head is rendered from."""
         ids = self._get(scope, "ids", source)
-        return None if isinstance(ids, tuple) else ids
+        return None if isinstance(ids, _Tools) else ids
 
     def add_ids(self, scope: str, source: bytes, ids: Ids) -> None:
         self._put(scope, "ids", source, ids.copy(), ids.nbytes)  # a view would hold the whole prompt
 
-    def _get(self, scope: str, kind: str, source: bytes) -> tuple[Tool, ...] | Ids | None:
+    def _get(self, scope: str, kind: str, source: bytes) -> _Tools | Ids | None:
         key = scope, kind, xxh3_64_intdigest(source)
         with self._lock:
             if (item := self._items.get(key)) is None or item.source != source:
@@ -73,7 +88,7 @@ class Heads:
             self._items.move_to_end(key)
             return item.value
 
-    def _put(self, scope: str, kind: str, source: bytes, value: tuple[Tool, ...] | Ids, size: int) -> None:
+    def _put(self, scope: str, kind: str, source: bytes, value: _Tools | Ids, size: int) -> None:
         key, item = (
             (scope, kind, xxh3_64_intdigest(source)),
             _Item(source, value, size + len(source) + ITEM_BYTES),

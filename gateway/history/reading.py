@@ -38,10 +38,12 @@ class Reading(Generic[R]):
     ending: Prompt  # the last part, which says how the reply begins
     continue_final: bool
 
-    def __init__(self, request: R, source: bytes, setup: Setup, values: Values | None) -> None:
+    def __init__(
+        self, request: R, source: bytes, setup: Setup, setup_json: bytes, values: Values | None
+    ) -> None:
         self.request, self.source, self.setup = request, source, setup
         self.values = values  # of all messages, known ones too; None if there was no need to count
-        self.setup_json = msgspec.json.encode(setup)
+        self.setup_json = setup_json
         self.known_ids: Ids | None = None  # of a beginning that was not rendered
         self.new_head: NewHead | None = None
         self.opening: list[Turn] = []  # the turns, at least up to the first assistant's

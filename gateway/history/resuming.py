@@ -86,9 +86,10 @@ def read_rest(
     if may_pass_limit:
         added = memoryview(rest)[start : offset_in(rest, items[-1]) + len(items[-1])]
         values = entry.values.plus(count_values(added, CONVERSATION_LIMIT))
-    reading = Reading(request, rest, request.setup(defaults, heads.tools(scope, request)), values)
-    if reading.setup_json != entry.setup_json:
+    setup, setup_json = heads.read_setup(scope, request, defaults)
+    if setup_json != entry.setup_json:
         return None
+    reading = Reading(request, rest, setup, setup_json, values)
     conversation, _ = next(request.parts(reading.setup))
     if (prompt := template.resume(conversation, entry.marks[index].state)) is None:
         return None
