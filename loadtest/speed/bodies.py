@@ -47,7 +47,8 @@ def token_ids(count: int, seed: int) -> Json:
 
 def with_tools(max_tokens: int) -> Json:
     """A short request whose reply goes through the tool-call parser."""
-    tool = {"type": "function", "function": {"name": "write", "parameters": {"type": "object"}}}
+    function = {"name": "write", "description": "Write a file.", "parameters": {"type": "object"}}
+    tool = {"type": "function", "function": function}
     return TINY | NO_THINKING | {"tools": [tool], "max_tokens": max_tokens}
 
 
