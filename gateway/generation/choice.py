@@ -46,6 +46,13 @@ class Choice:
 
     def read(self) -> list[Event]:
         """Turn the unread outputs into events. Afterwards `finish` says whether the reply is over."""
+        output = self.unread[-1]
+        is_plain = len(self.unread) == 1 and not (output.finish or output.logprobs or output.cached_tokens)
+        if is_plain and len(self.ids) + len(output.ids) < self._check_at:
+            # Nearly every token goes this way, which builds no list.
+            self.ids += self.unread.pop().ids
+            events = self._feed(output.ids)
+            return events if self.reader.stop is None else events + self._end([], None)
         outputs, self.unread = self.unread, []
         new_ids: list[int] = []
         for output in outputs:
