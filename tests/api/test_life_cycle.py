@@ -76,7 +76,8 @@ def test_client_that_leaves_in_the_middle_of_its_body_is_logged_as_gone(server, 
 
 
 def test_stop_string_frees_the_place_though_the_engine_would_go_on(http):
-    assert http.post(CHAT, json=ENDLESS | {"stop": " "}).json()["choices"][0]["finish_reason"] == "stop"
+    body = ENDLESS | {"stop": " ", "thinking": False}  # a stop string does not match in reasoning
+    assert http.post(CHAT, json=body).json()["choices"][0]["finish_reason"] == "stop"
     wait_for_load(http, 0, 0)
 
 
