@@ -13,7 +13,7 @@ def create_app(**settings: object) -> ASGIApp:
     """
     # Imported late, so that a command which needs no gateway starts without loading one.
     from gateway.app import App
-    from gateway.config import load_settings
-    from gateway.settings import GatewaySettings
+    from gateway.settings.fields import GatewaySettings
+    from gateway.settings.loading import load_settings
 
     return App(load_settings(GatewaySettings, settings))

@@ -7,11 +7,11 @@ from typing import Any
 
 import click
 
-from gateway import connect
-from gateway.config import load_settings, options
+from gateway.commands import connect
 from gateway.launch.children import exit_on_signals
 from gateway.observe.logs import configure_logging
-from gateway.settings import READ_BY_BOTH, GatewaySettings, StandaloneSchedulerSettings
+from gateway.settings.fields import READ_BY_BOTH, GatewaySettings, StandaloneSchedulerSettings
+from gateway.settings.loading import load_settings, options
 from scheduler_bridge import curve
 from scheduler_bridge.errors import StartupError
 from scheduler_bridge.server import process

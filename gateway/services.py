@@ -8,20 +8,20 @@ from typing import TYPE_CHECKING
 
 import anyio
 
-from gateway.admission.keys import Keys
+from gateway.admission.keys import ApiKeys
 from gateway.admission.sampling import model_defaults
-from gateway.api.conversation_request import LEVELS
+from gateway.conversation.request import LEVELS
+from gateway.conversation.turns import Defaults
 from gateway.errors import Unavailable
 from gateway.generation.policy import TurnPolicy
 from gateway.history.compiler import Compiler
-from gateway.history.memory import Memory
+from gateway.history.memory import HistoryCache
 from gateway.http.body import Bodies
 from gateway.observe.logs import RequestLog
 from gateway.observe.metrics import Metrics
-from gateway.prompt.conversation import Defaults
 from gateway.prompt.template import load_template
 from gateway.reply.vocabulary import Vocabulary
-from gateway.settings import GatewaySettings
+from gateway.settings.fields import GatewaySettings
 from gateway.tokens.encoder import Encoder
 from gateway.tokens.shadow import Shadow
 from scheduler_bridge import model_files
@@ -41,7 +41,7 @@ class Services:
         if not settings.scheduler:
             raise StartupError("`scheduler` is required: the address of a running `forebay scheduler`")
         self.settings = settings
-        self.keys = Keys(settings.api_key, settings.api_keys_file)
+        self.keys = ApiKeys(settings.api_key, settings.api_keys_file)
         self.files = files = model_files.fetch(settings.model, settings.revision)
         self.model_name = settings.served_model_name or settings.model
         self.template = load_template(
@@ -61,7 +61,7 @@ class Services:
         )
         defaults = Defaults(thinking, LEVELS[settings.default_reasoning_effort])
         self.turn_policy = TurnPolicy(settings, files, self.encoder.reference)
-        self.memory = Memory(settings.max_history_bytes)
+        self.memory = HistoryCache(settings.max_history_bytes)
         self.compiler = Compiler(self.template, defaults, self.encoder, self.memory, shadow)
 
         self.started_at = int(time.time())

@@ -24,8 +24,8 @@ from scheduler_bridge import model_files
 from scheduler_bridge.client.errors import NotAccepted
 from scheduler_bridge.client.fleet import Fleet
 from scheduler_bridge.client.link import Link
-from scheduler_bridge.client.routing import Route, Router
-from scheduler_bridge.client.stream import Stream
+from scheduler_bridge.client.routing import Destination, Router
+from scheduler_bridge.client.stream import ReplyStream
 from scheduler_bridge.protocol import Ids, Output, Sampling, Submit
 
 GATEWAYS = 2
@@ -36,8 +36,8 @@ KILL_AFTER_S = 12
 class RoundRobin(Router):
     _turns = itertools.count()
 
-    async def routes(self, links: list[Link], request: Submit, *_: object) -> list[Route]:
-        return [Route(links[next(self._turns) % len(links)], request)]
+    async def routes(self, links: list[Link], request: Submit, *_: object) -> list[Destination]:
+        return [Destination(links[next(self._turns) % len(links)], request)]
 
 
 class LeastLoad(Router):
@@ -46,11 +46,11 @@ class LeastLoad(Router):
     def __init__(self, fleets: list[Fleet]) -> None:
         self._fleets = fleets
 
-    async def routes(self, links: list[Link], request: Submit, *_: object) -> list[Route]:
+    async def routes(self, links: list[Link], request: Submit, *_: object) -> list[Destination]:
         load: Counter[str] = Counter()
         for fleet in self._fleets:
             load.update({link.address: link.open_streams for link in fleet.links})
-        return [Route(min(links, key=lambda link: load[link.address]), request)]
+        return [Destination(min(links, key=lambda link: load[link.address]), request)]
 
 
 class Turn(NamedTuple):
@@ -65,7 +65,7 @@ class Turn(NamedTuple):
 async def take_turn(fleet: Fleet, ids: Ids, name: str | None) -> Turn | None:
     """None if the request was lost."""
     outputs: asyncio.Queue[Output] = asyncio.Queue()
-    stream = Stream(fleet, Submit(id="", sampling=Sampling(REPLY_TOKENS)), ids, outputs.put_nowait, name)
+    stream = ReplyStream(fleet, Submit(id="", sampling=Sampling(REPLY_TOKENS)), ids, outputs.put_nowait, name)
     started = time.monotonic()
     try:
         await stream.open()

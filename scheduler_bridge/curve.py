@@ -15,7 +15,7 @@ Role = Literal["gateway", "scheduler"]
 logger = logging.getLogger("forebay.bridge")
 
 
-class Keys(NamedTuple):
+class CurveKeys(NamedTuple):
     public: bytes
     secret: bytes
     peer: bytes  # the other end's public key
@@ -39,13 +39,13 @@ def generate(folder: Path) -> None:
         raise StartupError(f"cannot write keys to {folder}: {error.strerror}") from error
 
 
-def load(folder: Path | None, role: Role) -> Keys | None:
+def load(folder: Path | None, role: Role) -> CurveKeys | None:
     if folder is None:
         return None
     own, other = f"{role}.key_secret", f"{'scheduler' if role == 'gateway' else 'gateway'}.key"
     try:
         public, secret = zmq.auth.load_certificate(folder / own)
-        keys = Keys(public, secret or b"", zmq.auth.load_certificate(folder / other)[0])
+        keys = CurveKeys(public, secret or b"", zmq.auth.load_certificate(folder / other)[0])
         if any(len(z85.decode(key)) != 32 for key in keys):
             raise ValueError("a key is damaged")
     except (OSError, ValueError, KeyError) as error:
@@ -55,11 +55,11 @@ def load(folder: Path | None, role: Role) -> Keys | None:
     return keys
 
 
-def protect_gateway(socket: zmq.Socket[bytes], keys: Keys) -> None:
+def protect_gateway(socket: zmq.Socket[bytes], keys: CurveKeys) -> None:
     socket.curve_publickey, socket.curve_secretkey, socket.curve_serverkey = keys
 
 
-def protect_scheduler(socket: zmq.Socket[bytes], keys: Keys) -> ThreadAuthenticator:
+def protect_scheduler(socket: zmq.Socket[bytes], keys: CurveKeys) -> ThreadAuthenticator:
     """Without the returned authenticator running, any key pair would be let in."""
     authenticator = ThreadAuthenticator(socket.context)
     authenticator.configure_curve_callback(credentials_provider=keys)

@@ -127,7 +127,7 @@ class Output(Data, frozen=True):
     error: str = ""  # with the finish "error"
 
 
-class Trail(Data, frozen=True):
+class PrefixHashes(Data, frozen=True):
     """What a prompt is recognised by. See `ladder`."""
 
     rungs: list[int]
@@ -169,7 +169,7 @@ class Submit(Message, frozen=True, kw_only=True):
     # How many of the last ids another scheduler generated. `max_tokens`, `min_tokens` and
     # `reasoning` already describe what is left.
     resumed: int = 0
-    trail: Trail | None = None  # absent when the gateway never has a choice of place
+    trail: PrefixHashes | None = None  # absent when the gateway never has a choice of place
     # Of two prompts that a gateway sends under one number, one begins with the other. So it may leave
     # out the first `omitted` ids. If the scheduler has "forgotten" them, it sends the whole prompt.
     lineage: int | None = None
@@ -180,7 +180,7 @@ class Abort(Message, frozen=True):
     id: str
 
 
-class Call(Message, frozen=True):
+class Rpc(Message, frozen=True, tag="call"):
     """The methods, and the value of their result:
 
     flush_cache            whether it was possible
@@ -251,14 +251,16 @@ class Goodbye(Message, frozen=True):
     """A scheduler's last message, which gateways echo: ZeroMQ drops what is unread when a peer hangs up."""
 
 
-class Result(Message, frozen=True):
+class RpcResult(Message, frozen=True, tag="result"):
     id: str
     value: Any = None
     error: str | None = None
 
 
-ToScheduler: TypeAlias = Hello | Submit | Abort | Call | Ping | Goodbye
-ToGateway: TypeAlias = Welcome | Rejected | Accepted | Refused | Outputs | Load | Draining | Goodbye | Result
+ToScheduler: TypeAlias = Hello | Submit | Abort | Rpc | Ping | Goodbye
+ToGateway: TypeAlias = (
+    Welcome | Rejected | Accepted | Refused | Outputs | Load | Draining | Goodbye | RpcResult
+)
 
 encode = msgspec.msgpack.Encoder().encode
 decode_at_scheduler = msgspec.msgpack.Decoder(ToScheduler).decode

@@ -9,7 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from gateway.cli import main
-from gateway.connect import AGENTS, Gateway, root_url
+from gateway.commands.connect import AGENTS, Gateway, root_url
 from loadtest.servers import free_port, serve
 from loadtest.v4_folder import v4_folder
 

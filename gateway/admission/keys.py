@@ -9,8 +9,8 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from gateway.config import read_toml, tidy_keys
 from gateway.errors import TooManyRequests, Unauthorized
+from gateway.settings.loading import read_toml, tidy_keys
 from scheduler_bridge.errors import StartupError
 
 logger = logging.getLogger("forebay.keys")
@@ -67,7 +67,7 @@ def read_keys(path: Path) -> dict[bytes, Key]:
     return keys
 
 
-class Keys:
+class ApiKeys:
     def __init__(self, shared_key: str | None, path: Path | None) -> None:
         self.required = bool(shared_key or path)
         self._path = path

@@ -6,13 +6,13 @@ from gateway.admission.sampling import TopLogprobs
 from gateway.admission.token_ids import decoder_with_arrays
 from gateway.api.chat.request import ResponseFormat, StreamOptions
 from gateway.api.chunks import ChunkWriter
-from gateway.api.fields import RequestFields
 from gateway.api.raw_constraints import schema_constraint
 from gateway.api.token_lists import prompts_to_ids, read_request, rows_of
+from gateway.conversation.fields import RequestFields
 from gateway.errors import InvalidRequest
 from gateway.generation.choice import Choice, plain_text
-from gateway.generation.generation import Ask, Generation
-from gateway.generation.reply import Reply
+from gateway.generation.generation import Generation, GenerationRequest
+from gateway.generation.sending import GeneratedResponse
 from gateway.http.exchange import Exchange, Response, to_json
 from gateway.reply.events import Event
 from gateway.reply.vocabulary import Vocabulary
@@ -65,7 +65,7 @@ async def complete(services: Services, exchange: Exchange) -> Response:
     constraint = await by_size(len(exchange.body), request.constraint) if request.response_format else None
     rows = rows_of(request.prompt, "prompt")
     asks = [
-        Ask(
+        GenerationRequest(
             ids=ids,
             fields=request,
             field=field,
@@ -94,7 +94,7 @@ async def complete(services: Services, exchange: Exchange) -> Response:
     writer = CompletionWriter(
         generation, services.vocabulary, services.model_name, request.stream_options, prefixes
     )
-    return Reply(generation, writer, services.settings, stream=bool(request.stream))
+    return GeneratedResponse(generation, writer, services.settings, stream=bool(request.stream))
 
 
 class CompletionWriter(ChunkWriter):

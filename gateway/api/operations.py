@@ -6,12 +6,12 @@ from typing import Any
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from gateway.errors import NotFound, Unavailable
-from gateway.http.exchange import Exchange, Response, Whole, to_json
+from gateway.http.exchange import BufferedResponse, Exchange, Response, to_json
 from gateway.services import Services
 
 
 async def health(services: Services, exchange: Exchange) -> Response:
-    return Whole(b'{"status":"ok"}')
+    return BufferedResponse(b'{"status":"ok"}')
 
 
 async def ready(services: Services, exchange: Exchange) -> Response:
@@ -19,21 +19,21 @@ async def ready(services: Services, exchange: Exchange) -> Response:
         raise Unavailable("the gateway is shutting down")
     if not services.fleet.ready:
         raise Unavailable(services.fleet.why_unready())
-    return Whole(b'{"status":"ready"}')
+    return BufferedResponse(b'{"status":"ready"}')
 
 
 async def metrics(services: Services, exchange: Exchange) -> Response:
     services.update_gauges()
-    return Whole(services.metrics.exposition(), CONTENT_TYPE_LATEST.encode())
+    return BufferedResponse(services.metrics.exposition(), CONTENT_TYPE_LATEST.encode())
 
 
 async def models(services: Services, exchange: Exchange) -> Response:
-    return Whole(to_json({"object": "list", "data": [_model(services)], "has_more": False}))
+    return BufferedResponse(to_json({"object": "list", "data": [_model(services)], "has_more": False}))
 
 
 async def model(services: Services, exchange: Exchange) -> Response:
     """Any name is this model, as it is in a request."""
-    return Whole(to_json(_model(services)))
+    return BufferedResponse(to_json(_model(services)))
 
 
 async def not_found(services: Services, exchange: Exchange) -> Response:

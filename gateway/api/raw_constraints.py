@@ -4,11 +4,11 @@ import json
 
 import msgspec
 
+from gateway.admission.decoding import decode
+from gateway.admission.nesting import nests_deeper
 from gateway.admission.values import check_quoted_json
-from gateway.api.decoding import decode
 from gateway.errors import InvalidRequest
-from gateway.prompt.constraint import MAX_NESTING
-from gateway.prompt.nesting import nests_deeper
+from gateway.prompt.constraint import MAX_SCHEMA_NESTING
 from scheduler_bridge.protocol import Constraint
 
 _decode_object = msgspec.json.Decoder(dict[str, object]).decode
@@ -26,6 +26,6 @@ def _spec(value: dict[str, object] | str, field: str) -> str:
     if isinstance(value, str):
         check_quoted_json(value)
         value = decode(_decode_object, value.encode(), field)
-    if nests_deeper(value, MAX_NESTING):
-        raise InvalidRequest(f"{field}: nested more than {MAX_NESTING} levels deep")
+    if nests_deeper(value, MAX_SCHEMA_NESTING):
+        raise InvalidRequest(f"{field}: nested more than {MAX_SCHEMA_NESTING} levels deep")
     return json.dumps(value)

@@ -8,12 +8,12 @@ from gateway.api import openai, operations
 from gateway.api.chat.endpoint import chat
 from gateway.api.chat.request import ChatRequest
 from gateway.api.completions import complete
-from gateway.api.conversation import render
 from gateway.api.messages.endpoint import count_tokens, messages
 from gateway.api.messages.request import MessagesRequest
 from gateway.api.messages.writer import error_body as messages_error
 from gateway.api.native import control, tokenize
 from gateway.api.native.generate import generate
+from gateway.api.pipeline import render
 from gateway.api.responses.endpoint import responses
 from gateway.api.responses.request import ResponsesRequest
 from gateway.errors import RequestError

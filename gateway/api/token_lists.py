@@ -8,9 +8,9 @@ import msgspec
 import numpy as np
 import orjson
 
+from gateway.admission.decoding import JsonBytes, decode_body
 from gateway.admission.token_ids import check_token_ids
 from gateway.admission.values import TOKEN_IDS_LIMIT, count_values
-from gateway.api.decoding import Json, decode_body
 from gateway.errors import InvalidRequest
 from gateway.generation.generation import MAX_CHOICES
 from gateway.http.exchange import Exchange
@@ -26,7 +26,7 @@ SLICE_IDS = 65_536  # looked at in one go, so that the loop gets the GIL in betw
 _MIXED = "mixes ids with prompts; send one list of ids, or a list of prompts"
 
 
-async def read_request(decoder: Callable[[Json], T], exchange: Exchange) -> T:
+async def read_request(decoder: Callable[[JsonBytes], T], exchange: Exchange) -> T:
     body = exchange.body
 
     def read() -> T:

@@ -104,7 +104,7 @@ class Choice:
 
 
 @dataclass(slots=True)
-class Part:
+class ReplyPart:
     """A whole thought, text or call."""
 
     kind: Literal["thought", "text", "call"]
@@ -117,17 +117,17 @@ class Part:
         return "".join(self.pieces)
 
 
-def parts(events: Iterable[Event]) -> list[Part]:
-    found: list[Part] = []
+def parts(events: Iterable[Event]) -> list[ReplyPart]:
+    found: list[ReplyPart] = []
     for event in events:
         match event:
             case Thought(text) | Text(text):
                 kind: Literal["thought", "text"] = "thought" if isinstance(event, Thought) else "text"
                 if not found or found[-1].kind != kind:
-                    found.append(Part(kind))
+                    found.append(ReplyPart(kind))
                 found[-1].pieces.append(text)
             case CallStart(name):
-                found.append(Part("call", name))
+                found.append(ReplyPart("call", name))
             case CallArguments(text):
                 found[-1].pieces.append(text)
             case CallEnd():

@@ -8,12 +8,12 @@ from msgspec.structs import replace
 from tokenizers import Tokenizer
 
 from gateway.admission.sampling import SamplingFields
+from gateway.conversation.turns import Setup
 from gateway.errors import InvalidRequest, excerpt
 from gateway.generation.turn import TurnRules
-from gateway.prompt.conversation import Setup
 from gateway.prompt.dialects import THINK_CLOSE
 from gateway.prompt.interface import Template
-from gateway.settings import GatewaySettings
+from gateway.settings.fields import GatewaySettings
 from scheduler_bridge.errors import StartupError
 from scheduler_bridge.model_files import ModelFiles
 from scheduler_bridge.protocol import Constraint, EngineInfo

@@ -15,9 +15,9 @@ from typing import Generic
 import msgspec
 
 from gateway.admission.values import CONVERSATION_LIMIT, count_values
+from gateway.conversation.turns import Assistant, Conversation, Defaults, User
 from gateway.history.heads import Heads, read_setup
 from gateway.history.reading import NewHead, R, Reading, parse
-from gateway.prompt.conversation import Assistant, Conversation, Defaults, User
 from gateway.prompt.resumable import ResumableTemplate
 from gateway.tokens.segments import Segments
 

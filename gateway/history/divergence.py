@@ -5,8 +5,8 @@ from itertools import zip_longest
 
 import msgspec
 
-from gateway.api.decoding import mend_surrogates
-from gateway.history.memory import Entry
+from gateway.admission.decoding import mend_surrogates
+from gateway.history.memory import CachedRequest
 from gateway.history.spans import common_length
 from gateway.observe.record import Divergence
 
@@ -20,7 +20,7 @@ class _Role(msgspec.Struct):
     role: object = None
 
 
-def find_divergence(old: Entry, new: Entry, known_equal_ids: int = 0) -> Divergence | None:
+def find_divergence(old: CachedRequest, new: CachedRequest, known_equal_ids: int = 0) -> Divergence | None:
     """None if `new` extends `old`. The generation header may differ: that costs only a token or two."""
     old_rest, new_rest = (entry.ids[known_equal_ids:].data.cast("B") for entry in (old, new))
     equal_ids = known_equal_ids + common_length(old_rest, bytes(new_rest)) // old.ids.itemsize
@@ -47,6 +47,6 @@ def find_divergence(old: Entry, new: Entry, known_equal_ids: int = 0) -> Diverge
     return Divergence("message", index, lost)
 
 
-def _role(entry: Entry, index: int) -> object:
+def _role(entry: CachedRequest, index: int) -> object:
     item = bytes(entry.items[entry.ends[index - 1] if index else 0 : entry.ends[index]])
     return msgspec.json.decode(mend_surrogates(item.lstrip(b", \t\r\n")), type=_Role).role

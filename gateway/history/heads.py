@@ -18,8 +18,8 @@ import msgspec
 from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
-from gateway.api.conversation_request import ConversationRequest
-from gateway.prompt.conversation import Defaults, Setup, Tool
+from gateway.conversation.request import ConversationRequest
+from gateway.conversation.turns import Defaults, Setup, Tool
 from scheduler_bridge.protocol import Ids
 
 MIN_TOOLS_BYTES = 1024  # a shorter list is decoded faster than it is looked up

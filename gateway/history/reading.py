@@ -6,10 +6,10 @@ from typing import Generic, NamedTuple, TypeVar
 
 import msgspec
 
+from gateway.admission.decoding import JsonBytes, decode_body
 from gateway.admission.values import Values
-from gateway.api.conversation_request import ConversationRequest
-from gateway.api.decoding import Json, decode_body
-from gateway.prompt.conversation import Conversation, Setup, Turn
+from gateway.conversation.request import ConversationRequest
+from gateway.conversation.turns import Conversation, Setup, Turn
 from gateway.prompt.interface import Checkpoint, Prompt
 from gateway.tokens.segments import Segments
 from scheduler_bridge.protocol import Ids
@@ -18,7 +18,7 @@ R = TypeVar("R", bound=ConversationRequest)
 
 
 @cache
-def _decoder(kind: type[R]) -> Callable[[Json], R]:
+def _decoder(kind: type[R]) -> Callable[[JsonBytes], R]:
     return msgspec.json.Decoder(kind).decode
 
 

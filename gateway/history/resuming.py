@@ -15,16 +15,16 @@ import msgspec
 from xxhash import xxh3_64_intdigest
 
 from gateway.admission.values import CONVERSATION_LIMIT, Values, count_values
+from gateway.conversation.turns import Assistant, Defaults, ToolCall, Turn, User
 from gateway.history.divergence import find_divergence
 from gateway.history.heads import Heads
-from gateway.history.memory import Entry, Mark, Memory, hash_messages, hashes_within
+from gateway.history.memory import CachedRequest, HistoryCache, ResumePoint, hash_messages, hashes_within
 from gateway.history.reading import R, Reading, parse
 from gateway.history.spans import SEPARATOR, common_length, item_ends, offset_in
 from gateway.observe.record import Divergence
-from gateway.prompt.conversation import Assistant, Call, Defaults, Turn, User
 from gateway.prompt.resumable import ResumableTemplate
 from gateway.tokens.segments import Segments
-from scheduler_bridge.lineage import Lineage
+from scheduler_bridge.prompt_buffer import PromptBuffer
 from scheduler_bridge.protocol import Ids
 
 
@@ -37,7 +37,7 @@ class Sent(NamedTuple):
 
 
 class Resumption(NamedTuple):
-    entry: Entry
+    entry: CachedRequest
     mark: int  # an index into its marks
     cut: int  # how many bytes of messages are left out
 
@@ -45,10 +45,10 @@ class Resumption(NamedTuple):
 class Tokens(NamedTuple):
     ids: Ids  # of the whole prompt
     control_offsets: list[int]  # of what was rendered, counted from the end of the known ids
-    lineage: Lineage | None = None
+    lineage: PromptBuffer | None = None
 
 
-def find(memory: Memory, sent: Sent) -> Resumption | None:
+def find(memory: HistoryCache, sent: Sent) -> Resumption | None:
     """The last mark of the closest entry that the body repeats, and goes on from."""
     body, start, scope = sent
     messages = memoryview(body)[start:]
@@ -98,7 +98,7 @@ def read_rest(
 
 
 def remember(
-    memory: Memory, sent: Sent, reading: Reading[R], tokens: Tokens, at: Resumption | None
+    memory: HistoryCache, sent: Sent, reading: Reading[R], tokens: Tokens, at: Resumption | None
 ) -> Divergence | None:
     """Keep a request for the next turn. Says how it differs from the last one, unless it extends that."""
     items = reading.request.items()
@@ -120,7 +120,7 @@ def remember(
     return divergence
 
 
-def _entry(sent: Sent, reading: Reading[R], tokens: Tokens, at: Resumption | None) -> Entry:
+def _entry(sent: Sent, reading: Reading[R], tokens: Tokens, at: Resumption | None) -> CachedRequest:
     cut = at.cut if at else 0
     ends = item_ends(reading.source, sent.start, reading.request.items(), base=cut)
     items = memoryview(sent.body)[sent.start : sent.start + ends[-1]]
@@ -138,11 +138,11 @@ def _entry(sent: Sent, reading: Reading[R], tokens: Tokens, at: Resumption | Non
         setup_json, names = reading.setup_json, _names(sent.scope, reading.opening)
     known_ids = 0 if reading.known_ids is None else len(reading.known_ids)
     marks += [
-        Mark(known_items + item, known_ids + tokens.control_offsets[control], state)
+        ResumePoint(known_items + item, known_ids + tokens.control_offsets[control], state)
         for item, control, state in reading.checkpoints()
     ]
     hashes += list(hash_messages(sent.scope, items, hashes))
-    return Entry(
+    return CachedRequest(
         sent.scope, items, hashes, ends, marks, tokens.ids, tokens.lineage, setup_json, values, names
     )
 
@@ -150,7 +150,7 @@ def _entry(sent: Sent, reading: Reading[R], tokens: Tokens, at: Resumption | Non
 def _names(scope: str, turns: list[Turn]) -> tuple[int, ...]:
     """Digests of the user's first words and of the first reply's calls. An edit rarely changes both."""
     words: list[object] = []
-    calls: tuple[Call, ...] = ()
+    calls: tuple[ToolCall, ...] = ()
     for turn in turns:
         if isinstance(turn, Assistant):
             calls = turn.calls

@@ -17,7 +17,7 @@ from prometheus_client.multiprocess import mark_process_dead
 from gateway.launch.children import Child, exit_on_signals
 from gateway.launch.scheduler import run_scheduler
 from gateway.launch.worker import run_worker
-from gateway.settings import GatewaySettings
+from gateway.settings.fields import GatewaySettings
 from scheduler_bridge import engines, model_files
 from scheduler_bridge.addresses import check_address, is_loopback
 from scheduler_bridge.errors import StartupError

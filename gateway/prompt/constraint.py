@@ -7,14 +7,14 @@ from collections.abc import Callable
 
 import msgspec
 
+from gateway.admission.nesting import nests_deeper
+from gateway.conversation.turns import ReplyFormat, Setup, Tool
 from gateway.errors import InvalidRequest, excerpt
 from gateway.formats.grammar import REPLY_SPACES, Json, json_value, literal, optional, sequence, text_without
 from gateway.formats.interface import CallFormat
-from gateway.prompt.conversation import ReplyFormat, Setup, Tool
-from gateway.prompt.nesting import nests_deeper
 from scheduler_bridge.protocol import Constraint
 
-MAX_NESTING = 64  # vLLM's limit, which counts a structural tag's own levels too
+MAX_SCHEMA_NESTING = 64  # vLLM's limit, which counts a structural tag's own levels too
 TAG_NESTING = 10  # the most levels that a structural tag puts around a schema
 
 
@@ -26,7 +26,7 @@ def constrain(
         return None
     reply_format = setup.reply_format
     if reply_format and not setup.tools:
-        return Constraint("json_schema", _dump(_reply_schema(reply_format, MAX_NESTING)))
+        return Constraint("json_schema", _dump(_reply_schema(reply_format, MAX_SCHEMA_NESTING)))
 
     tools = [
         (name, _tool_schema(tool, name) if tool.strict or setup.must_call else None)
@@ -39,7 +39,9 @@ def constrain(
     elif setup.must_call:
         reply = only_calls
     elif reply_format:
-        answer = json_value(_reply_schema(reply_format, MAX_NESTING - TAG_NESTING), "json", REPLY_SPACES)
+        answer = json_value(
+            _reply_schema(reply_format, MAX_SCHEMA_NESTING - TAG_NESTING), "json", REPLY_SPACES
+        )
         reply = {"type": "or", "elements": [answer, only_calls]}
     else:
         # The reply parser also takes a call with no block around it, so the text may hold no tag at all.
@@ -51,7 +53,7 @@ def _tool_schema(tool: Tool, name: str) -> Json:
     where = f"tools: the schema of {excerpt(name)}"
     if tool.parameters.get("type", "object") != "object":
         raise InvalidRequest(f"{where} must have the type object")
-    return _within(tool.parameters or {"type": "object"}, MAX_NESTING - TAG_NESTING, where)
+    return _within(tool.parameters or {"type": "object"}, MAX_SCHEMA_NESTING - TAG_NESTING, where)
 
 
 def _reply_schema(reply_format: ReplyFormat, max_nesting: int) -> Json:

@@ -5,8 +5,8 @@ from typing import Protocol
 
 from msgspec import Struct
 
+from gateway.conversation.turns import Conversation, Setup, Tool
 from gateway.formats.interface import CallFormat
-from gateway.prompt.conversation import Conversation, Setup, Tool
 from gateway.tokens.segments import Segments
 from scheduler_bridge.protocol import Constraint
 

@@ -11,22 +11,22 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from gateway.conversation.turns import (
+    Assistant,
+    Conversation,
+    Developer,
+    LoadedTools,
+    Setup,
+    System,
+    Tool,
+    ToolCall,
+    ToolResult,
+    User,
+)
 from gateway.errors import InvalidRequest
 from gateway.formats.choosing import format_of
 from gateway.formats.interface import CallFormat
 from gateway.prompt.constraint import constrain
-from gateway.prompt.conversation import (
-    Assistant,
-    Call,
-    Conversation,
-    Developer,
-    LoadedTools,
-    Result,
-    Setup,
-    System,
-    Tool,
-    User,
-)
 from gateway.prompt.deepseek import reminder
 from gateway.prompt.dialects import DIALECTS, DSML, GAP, THINK_OPEN
 from gateway.prompt.interface import Prompt
@@ -130,8 +130,8 @@ class JinjaTemplate:
 
     def _written_calls(self) -> CallFormat | None:
         """The format in which the template writes a past call, if it is a known one."""
-        call = Call("sample123", SAMPLE_TOOL.name, {"key": "value"})
-        turns = User(CUT), Assistant(calls=(call,)), Result(call.id, "done")
+        call = ToolCall("sample123", SAMPLE_TOOL.name, {"key": "value"})
+        turns = User(CUT), Assistant(calls=(call,)), ToolResult(call.id, "done")
         text = self._probe([self._message(turn) for turn in turns], {}, SAMPLE_TOOL).partition(CUT)[2]
         dsml = (dialect.calls for dialect in DIALECTS.values() if f"<{DSML}{dialect.block}>" in text)
         return next(dsml, None) or format_of(text, call.name, "key")
@@ -150,10 +150,10 @@ class JinjaTemplate:
         }
         return {"type": "function", "function": function}
 
-    def _message(self, turn: System | Developer | User | Assistant | Result) -> Json:
+    def _message(self, turn: System | Developer | User | Assistant | ToolResult) -> Json:
         if isinstance(turn, Assistant):
             return _assistant(turn)
-        if isinstance(turn, Result):
+        if isinstance(turn, ToolResult):
             return {"role": "tool", "tool_call_id": turn.call_id, "content": turn.text}
         if isinstance(turn, User):
             return {"role": "user", "content": turn.text}

@@ -2,7 +2,7 @@
 
 from typing import Protocol, runtime_checkable
 
-from gateway.prompt.conversation import Conversation, Developer, Setup, System
+from gateway.conversation.turns import Conversation, Developer, Setup, System
 from gateway.prompt.dialects import GAP
 from gateway.prompt.interface import Prompt, Template
 from gateway.tokens.segments import Segments

@@ -3,14 +3,14 @@
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from gateway.prompt.conversation import (
+from gateway.conversation.turns import (
     Assistant,
-    Call,
     Conversation,
     Developer,
-    Result,
     Setup,
     System,
+    ToolCall,
+    ToolResult,
     Turn,
     User,
 )
@@ -71,7 +71,7 @@ class V32Template(DeepSeekTemplate):
     def _write_turns(self, draft: Draft, conversation: Conversation, start: int, state: State) -> Prompt:
         setup, turns = conversation.setup, conversation.turns
         last_user = _last_user(turns, start)
-        calls: tuple[Call, ...] = ()
+        calls: tuple[ToolCall, ...] = ()
         index = start
         while True:
             end = next(
@@ -105,14 +105,14 @@ def _last_user(turns: list[Turn], start: int) -> int:
     return -1
 
 
-def _write_inputs(draft: Draft, turns: list[Turn], calls: tuple[Call, ...], state: State) -> State:
+def _write_inputs(draft: Draft, turns: list[Turn], calls: tuple[ToolCall, ...], state: State) -> State:
     """Write the turns between two assistant turns, less the header that follows the last."""
     # Each is a user message (no results) or a list of results, with the text that ends it.
-    messages: list[tuple[list[Result], list[str]]] = []
+    messages: list[tuple[list[ToolResult], list[str]]] = []
     for turn in turns:
         if isinstance(turn, User):
             messages.append(([], [turn.text]))
-        elif isinstance(turn, Result):
+        elif isinstance(turn, ToolResult):
             if not messages or not messages[-1][0]:
                 messages.append(([], []))
             messages[-1][0].append(turn)

@@ -10,7 +10,7 @@ import msgspec
 import psutil
 
 from gateway.api.chat.request import ChatRequest
-from gateway.prompt.conversation import Defaults
+from gateway.conversation.turns import Defaults
 from gateway.prompt.template import load_template
 from gateway.tokens.encoder import Encoder
 from gateway.tokens.shadow import Shadow

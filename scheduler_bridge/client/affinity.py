@@ -8,7 +8,7 @@ by the load last heard, nobody is asked.
 
 from typing import NamedTuple
 
-from scheduler_bridge.client.choosing import Place, choose
+from scheduler_bridge.client.choosing import Candidate, choose
 from scheduler_bridge.client.link import Link
 
 # Another gateway may have moved the conversation, and only a survey shows that.
@@ -39,7 +39,7 @@ def stays(affinity: Affinity, lineage: int, tokens: int) -> bool:
         return False
     requests = max(link.open_streams, load.running_requests + load.queued_requests)
     cap = welcome.info.graph_max_context
-    here = Place(
+    here = Candidate(
         matched_tokens=known,
         familiar=True,
         backlog_tokens=load.backlog_tokens,
@@ -47,4 +47,4 @@ def stays(affinity: Affinity, lineage: int, tokens: int) -> bool:
         turnovers=max(0, (requests + 1) / max(1, welcome.limits.max_running_requests) - 1),
         within_cap=cap is None or tokens <= cap,
     )
-    return choose([here, Place(matched_tokens=affinity.shared_tokens)], tokens)[0] == 0
+    return choose([here, Candidate(matched_tokens=affinity.shared_tokens)], tokens)[0] == 0

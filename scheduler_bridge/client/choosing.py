@@ -11,7 +11,7 @@ EAGER_BATCH_COST = 8_192  # the others in that batch lose their graph too
 BALANCE_COST = 65_536  # of joining the busiest rank instead of an unused one
 
 
-class Place(NamedTuple):
+class Candidate(NamedTuple):
     """One rank of one scheduler, as it stands for one request."""
 
     matched_tokens: int = 0  # of this prompt, that it has been sent lately
@@ -24,7 +24,7 @@ class Place(NamedTuple):
     within_cap: bool = True  # its prefill graphs hold this prompt
 
 
-def choose(places: Sequence[Place], tokens: int) -> list[int]:
+def choose(places: Sequence[Candidate], tokens: int) -> list[int]:
     """The indices of `places` for a prompt of `tokens`, best first. Equals keep their order."""
     longest = max(place.matched_tokens for place in places)
     holders = [place for place in places if place.matched_tokens == longest]
@@ -34,13 +34,13 @@ def choose(places: Sequence[Place], tokens: int) -> list[int]:
     most_conversations = max(place.conversations for place in places)
     most_requests = max(place.requests for place in places)
 
-    def crowding(place: Place) -> float:
+    def crowding(place: Candidate) -> float:
         # Requests weigh more, or a scheduler that has just joined would get all new work for minutes.
         return place.conversations / (most_conversations + 4) + 2 * place.requests / (most_requests + 16)
 
     worst_crowding = max(map(crowding, places))
 
-    def cost(place: Place) -> float:
+    def cost(place: Candidate) -> float:
         missing = longest - place.matched_tokens
         total = place.backlog_tokens + place.requests * RUNNING_REQUEST_COST + place.turnovers * REPLY_COST
         if not place.within_cap:

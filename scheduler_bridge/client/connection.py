@@ -26,7 +26,7 @@ class Connection(Wire):
     def __init__(
         self,
         address: str,
-        keys: curve.Keys | None,
+        keys: curve.CurveKeys | None,
         on_message: Callable[[list[zmq.Frame]], None],
         on_event: Callable[[Event], None],
     ) -> None:

@@ -12,11 +12,11 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from scheduler_bridge import ladder
+from scheduler_bridge import prefix_hashes
 from scheduler_bridge.client.affinity import Affinity, stays
-from scheduler_bridge.client.choosing import Place, choose
+from scheduler_bridge.client.choosing import Candidate, choose
 from scheduler_bridge.client.link import Answer, Link
-from scheduler_bridge.protocol import Ids, RankReport, Result, Submit, Trail
+from scheduler_bridge.protocol import Ids, PrefixHashes, RankReport, RpcResult, Submit
 
 # Ample for a scheduler whose engine holds the GIL, and short beside prefilling a conversation again.
 SURVEY_TIMEOUT_S = 0.5
@@ -24,7 +24,7 @@ RECENT_FORKS = 64
 MAX_CONVERSATIONS = 1024  # each has up to 20 KB of digests
 
 
-class Route(NamedTuple):
+class Destination(NamedTuple):
     link: Link
     request: Submit  # with its rank and trail filled in
 
@@ -32,7 +32,7 @@ class Route(NamedTuple):
 class _Option(NamedTuple):
     link: Link
     rank: int | None  # None for a scheduler's only one
-    place: Place
+    place: Candidate
     rung: int  # the digest of the highest that it knows
 
 
@@ -48,7 +48,7 @@ class _Sent(NamedTuple):
 class _Conversation:
     """What is kept between the turns of a lineage."""
 
-    digests: ladder.GrowingLadder
+    digests: prefix_hashes.GrowingLadder
     affinity: Affinity | None = None
 
 
@@ -70,16 +70,16 @@ class Router:
 
     async def routes(
         self, links: list[Link], request: Submit, ids: Ids, conversation: str | None
-    ) -> list[Route]:
+    ) -> list[Destination]:
         """The places to try, best first. Each of `links` is ready, has room, and fits the request."""
         has_choice = len(links) > 1 or (links[0].welcome and links[0].welcome.info.ranks > 1)
         if self._alone and not has_choice:
-            return [Route(links[0], request)]
-        name = ladder.name_digest(request.owner, conversation) if conversation else None
+            return [Destination(links[0], request)]
+        name = prefix_hashes.name_digest(request.owner, conversation) if conversation else None
         kept = self._conversation(request)
-        trail = Trail(kept.digests.climb(ids), name)
+        trail = PrefixHashes(kept.digests.climb(ids), name)
         if not has_choice:  # its trail still counts once the other schedulers are back
-            return [Route(links[0], replace(request, trail=trail))]
+            return [Destination(links[0], replace(request, trail=trail))]
 
         last = kept.affinity
         if (
@@ -95,7 +95,7 @@ class Router:
             others = [(link, _any_rank(link)) for link in links if link is not last.link]
             random.shuffle(others)
             places = [(last.link, last.rank), *others]
-            return [Route(link, replace(request, rank=rank, trail=trail)) for link, rank in places]
+            return [Destination(link, replace(request, rank=rank, trail=trail)) for link, rank in places]
 
         before, forks_before = self._sent.copy(), self._fork_count
         answers = await _survey(links, trail)
@@ -116,20 +116,30 @@ class Router:
         best_ranks: dict[Link, int | None] = {}
         for option in options + silent:
             best_ranks.setdefault(option.link, option.rank)
-        return [Route(link, replace(request, rank=rank, trail=trail)) for link, rank in best_ranks.items()]
+        return [
+            Destination(link, replace(request, rank=rank, trail=trail)) for link, rank in best_ranks.items()
+        ]
 
     def _conversation(self, request: Submit) -> _Conversation:
         if request.lineage is None:
-            return _Conversation(ladder.GrowingLadder(request.cache_salt))
+            return _Conversation(prefix_hashes.GrowingLadder(request.cache_salt))
         key = request.lineage, request.cache_salt
-        kept = self._conversations.pop(key, None) or _Conversation(ladder.GrowingLadder(request.cache_salt))
+        kept = self._conversations.pop(key, None) or _Conversation(
+            prefix_hashes.GrowingLadder(request.cache_salt)
+        )
         self._conversations[key] = kept
         if len(self._conversations) > MAX_CONVERSATIONS:
             self._conversations.popitem(last=False)
         return kept
 
     def _options(
-        self, link: Link, answer: Answer | None, trail: Trail, ids: Ids, before: _Totals, forks: list[int]
+        self,
+        link: Link,
+        answer: Answer | None,
+        trail: PrefixHashes,
+        ids: Ids,
+        before: _Totals,
+        forks: list[int],
     ) -> Iterator[_Option]:
         if link.welcome is None:
             return
@@ -143,9 +153,9 @@ class Router:
         turnovers = max(0, (held + 1) / max(1, link.welcome.limits.max_running_requests) - 1)
         for rank, (report, unseen) in enumerate(zip(reports, since, strict=True)):
             matched_tokens = min(report.matched_tokens, len(ids) - 1)
-            rung = trail.rungs[ladder.rung_count(matched_tokens + 1) - 1]
-            previous = ladder.continued(ids, matched_tokens, report.ends)
-            place = Place(
+            rung = trail.rungs[prefix_hashes.rung_count(matched_tokens + 1) - 1]
+            previous = prefix_hashes.continued(ids, matched_tokens, report.ends)
+            place = Candidate(
                 matched_tokens=previous[0] - 1 if previous else matched_tokens,
                 forks=report.forks + forks.count(rung),
                 familiar=bool(previous) or report.named,
@@ -182,7 +192,7 @@ def _any_rank(link: Link) -> int | None:
     return random.randrange(ranks) if ranks > 1 else None
 
 
-async def _survey(links: Sequence[Link], trail: Trail) -> dict[Link, Answer]:
+async def _survey(links: Sequence[Link], trail: PrefixHashes) -> dict[Link, Answer]:
     """Ask all at once. A scheduler that lets the time run out is not asked again until it speaks."""
     with ExitStack() as stack:
         asked = {
@@ -201,7 +211,7 @@ async def _survey(links: Sequence[Link], trail: Trail) -> dict[Link, Answer]:
 def _reports(answer: Answer | None, link: Link, ranks: int) -> list[RankReport]:
     """A scheduler that does not know the call is judged by its heartbeat."""
     try:
-        reports = msgspec.convert(answer.value if isinstance(answer, Result) else [], list[RankReport])
+        reports = msgspec.convert(answer.value if isinstance(answer, RpcResult) else [], list[RankReport])
     except msgspec.ValidationError:
         reports = []
     if len(reports) == ranks:

@@ -33,7 +33,7 @@ def remainder(request: Submit, generated: Sequence[int]) -> Submit:
     return replace(request, sampling=sampling, reasoning=reasoning, resumed=done, lineage=None)
 
 
-class Stream:
+class ReplyStream:
     """`deliver` gets each id once, and exactly one output with a finish unless `close` comes first."""
 
     def __init__(
@@ -67,7 +67,7 @@ class Stream:
         if self.placement:
             self.placement.link.abort(self.placement.id)
 
-    def continuation(self, generated: Sequence[int]) -> "Stream":
+    def continuation(self, generated: Sequence[int]) -> "ReplyStream":
         """End this stream, and start one that goes on from `generated` with at least one more id.
 
         `generated` must be shorter than `max_tokens`, and hold nothing yet that a constraint covers.
@@ -78,7 +78,9 @@ class Stream:
         if not request.constraint:
             min_tokens = max(request.sampling.min_tokens, len(generated) + 1)
             request = replace(request, sampling=replace(request.sampling, min_tokens=min_tokens))
-        stream = Stream(self._fleet, request, self._ids, self._deliver, self._conversation, self._siblings)
+        stream = ReplyStream(
+            self._fleet, request, self._ids, self._deliver, self._conversation, self._siblings
+        )
         stream.moves, stream.placement = self.moves, self.placement
         stream._generated.extend(generated)
         self.close()

@@ -5,8 +5,8 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 from itertools import islice
 
-from scheduler_bridge.ladder import POSITIONS, continued, prompt_end
-from scheduler_bridge.protocol import MAX_REPORTED_ENDS, Ids, PromptEnd, RankReport, Trail
+from scheduler_bridge.prefix_hashes import POSITIONS, continued, prompt_end
+from scheduler_bridge.protocol import MAX_REPORTED_ENDS, Ids, PrefixHashes, PromptEnd, RankReport
 
 MAX_RUNGS = 131_072
 MAX_CONVERSATIONS = 16_384
@@ -31,7 +31,7 @@ class Prefixes:
         self._names: OrderedDict[int, None] = OrderedDict()
         self._tokens = 0
 
-    def report(self, trail: Trail, now: float) -> RankReport:
+    def report(self, trail: PrefixHashes, now: float) -> RankReport:
         while self._live and next(iter(self._live.values())) < now - LIVE_FOR_S:
             self._retire(*next(iter(self._live)))
         held = bisect_left(trail.rungs, True, key=lambda digest: digest not in self._rungs)
@@ -44,7 +44,7 @@ class Prefixes:
             conversations=len(self._live),
         )
 
-    def add(self, trail: Trail, ids: Ids, capacity_tokens: int, now: float) -> int:
+    def add(self, trail: PrefixHashes, ids: Ids, capacity_tokens: int, now: float) -> int:
         """Remember a prompt, and return how many of its tokens were known."""
         known = self.report(trail, now)
         top = trail.rungs[bisect_left(POSITIONS, known.matched_tokens)]

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from scheduler_bridge.ladder import POSITIONS, rung_count
-from scheduler_bridge.protocol import RankReport, Trail
+from scheduler_bridge.prefix_hashes import POSITIONS, rung_count
+from scheduler_bridge.protocol import PrefixHashes, RankReport
 from scheduler_bridge.server.prefixes import Prefixes
-from scheduler_bridge.server.queue import Entry
+from scheduler_bridge.server.queue import QueuedRequest
 
 UNKNOWN_CAPACITY_TOKENS = 32 * 2**20
 
@@ -17,7 +17,7 @@ class Ranks:
     def __init__(self, count: int) -> None:
         self._prefixes = [Prefixes() for _ in range(count)]
 
-    def add(self, entry: Entry, capacity_tokens: int) -> None:
+    def add(self, entry: QueuedRequest, capacity_tokens: int) -> None:
         """Note an accepted request. The capacity is that of all ranks, or 0 if the engine does not say."""
         trail = entry.request.trail
         if trail and len(trail.rungs) == rung_count(len(entry.ids)):
@@ -28,7 +28,7 @@ class Ranks:
     def flush(self) -> None:
         self._prefixes = [Prefixes() for _ in self._prefixes]
 
-    def survey(self, trail: Trail, entries: Iterable[Entry]) -> list[RankReport]:
+    def survey(self, trail: PrefixHashes, entries: Iterable[QueuedRequest]) -> list[RankReport]:
         trail, now = replace(trail, rungs=trail.rungs[: len(POSITIONS)]), time.monotonic()
         requests, backlog = [0] * len(self._prefixes), [0] * len(self._prefixes)
         for entry in entries:

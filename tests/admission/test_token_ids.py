@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gateway.admission.decoding import decode_body
 from gateway.admission.token_ids import check_token_ids, decoder_with_arrays
 from gateway.api.completions import CompletionRequest
-from gateway.api.decoding import decode_body
 from gateway.api.native.request import GenerateRequest
 from gateway.api.native.tokenize import DetokenizeRequest
 from gateway.api.token_lists import ids_json, is_batch, rows_of, to_ids

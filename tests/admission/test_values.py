@@ -4,8 +4,8 @@ import random
 import pytest
 
 from gateway.admission import values
+from gateway.admission.decoding import mend_surrogates
 from gateway.admission.values import Values, count_values
-from gateway.api.decoding import mend_surrogates
 from gateway.errors import BodyTooLarge
 
 

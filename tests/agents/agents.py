@@ -60,7 +60,7 @@ def require_only_loopback():
         raise RuntimeError(f"refusing to run an agent while {others[0]} is up; use scripts/test-agents")
 
 
-class Desk:
+class Workspace:
     """One agent's home and working folder."""
 
     def __init__(self, agent, folder):

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tests.agents.agents import CLAUDE, CODEX, OPENCODE, Desk
+from tests.agents.agents import CLAUDE, CODEX, OPENCODE, Workspace
 
 
 @pytest.fixture(params=[CLAUDE, CODEX, OPENCODE], ids=lambda agent: agent.name)
@@ -13,5 +13,5 @@ def agent(request):
 
 
 @pytest.fixture
-def desk(agent, tmp_path):
-    return Desk(agent, tmp_path)
+def workspace(agent, tmp_path):
+    return Workspace(agent, tmp_path)

@@ -29,18 +29,18 @@ def calls(agent, *commands, reasoning="I need the shell."):
     return f"{reasoning}</think>Running it.\n\n<｜DSML｜tool_calls>\n{invokes}</｜DSML｜tool_calls>"
 
 
-def engine_flags(desk, replies):
-    script = desk.home.parent / "replies.jsonl"
+def engine_flags(workspace, replies):
+    script = workspace.home.parent / "replies.jsonl"
     script.write_text("".join(json.dumps({"text": text}) + "\n" for text in replies))
     return ["--engine", "sim", "--sim-replies", script, "--context-length", CONTEXT]
 
 
 @contextmanager
-def gateway(desk, *flags):
-    """A gateway to which the desk's agent is connected."""
+def gateway(workspace, *flags):
+    """A gateway to which the workspace's agent is connected."""
     naming = ["--model", v4_folder(), "--served-model-name", MODEL]
     with serve(*naming, "--api-key", KEY, "--request-log", "prompts", *flags) as server:
-        desk.connect(server.url, KEY)
+        workspace.connect(server.url, KEY)
         yield server
 
 

@@ -30,12 +30,12 @@ def loop(agent):
     return [calls(agent, WRITE, reasoning=" Wait, I should look at the file once more." * 3000)]
 
 
-def finish(desk, replies, *flags):
-    with gateway(desk, *engine_flags(desk, [*replies, DONE]), *flags) as server:
-        assert desk.run("Write the file.") == 0
+def finish(workspace, replies, *flags):
+    with gateway(workspace, *engine_flags(workspace, [*replies, DONE]), *flags) as server:
+        assert workspace.run("Write the file.") == 0
         turns = requests(server)
-    assert {file.name: file.read_text() for file in desk.work.glob("*.txt")} == {"done.txt": "done\n"}
-    assert "The work is done." in desk.output()
+    assert {file.name: file.read_text() for file in workspace.work.glob("*.txt")} == {"done.txt": "done\n"}
+    assert "The work is done." in workspace.output()
     return turns
 
 
@@ -49,14 +49,14 @@ def finish(desk, replies, *flags):
     ],
     ids=["wrapped_call", "empty_turn", "half_written_call", "loop"],
 )
-def test_agent_finishes_its_task(agent, desk, damage, kind):
-    turns = finish(desk, damage(agent))
+def test_agent_finishes_its_task(agent, workspace, damage, kind):
+    turns = finish(workspace, damage(agent))
     assert turns[0]["repairs"] == {kind: 1}
     assert turns[0]["finish"] == ("error" if damage is half_written_call else "stop")
 
 
-def test_agent_finishes_its_task_after_a_call_that_the_token_limit_cuts(agent, desk):
+def test_agent_finishes_its_task_after_a_call_that_the_token_limit_cuts(agent, workspace):
     # Longer than any agent allows a reply to be. Codex states no limit, and gets the operator's.
     cut = calls(agent, UNWANTED + " ; true" * 17_000)
-    turns = finish(desk, [cut, calls(agent, WRITE)], "--max-output-tokens", 32_000)
+    turns = finish(workspace, [cut, calls(agent, WRITE)], "--max-output-tokens", 32_000)
     assert turns[0]["finish"] == "length"

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from tests.agents.agents import CLAUDE, Desk
+from tests.agents.agents import CLAUDE, Workspace
 
 
 def test_no_agent_starts_beside_another_network_interface(tmp_path, monkeypatch):
@@ -11,4 +11,4 @@ def test_no_agent_starts_beside_another_network_interface(tmp_path, monkeypatch)
     monkeypatch.setattr(psutil, "net_if_stats", lambda: {"lo": up, "eth0": up})
     monkeypatch.delenv("AGENTS_BIN", raising=False)
     with pytest.raises(RuntimeError, match="while eth0 is up"):
-        Desk(CLAUDE, tmp_path).run("Hi")
+        Workspace(CLAUDE, tmp_path).run("Hi")

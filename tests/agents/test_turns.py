@@ -12,7 +12,7 @@ DENSE = ("ꙮ" * 30 + "\n") * 90
 SUMMARY = "The first file is written, and the second is not."
 
 
-def test_agent_writes_files_and_each_turn_extends_the_ids_of_the_last(agent, desk, v4_reference):
+def test_agent_writes_files_and_each_turn_extends_the_ids_of_the_last(agent, workspace, v4_reference):
     text = 'a < b && "東京" 🙂\n\tend'
     replies = [
         calls(agent, f"printf %s '{text}' > first.txt"),
@@ -24,13 +24,13 @@ def test_agent_writes_files_and_each_turn_extends_the_ids_of_the_last(agent, des
         calls(agent, "echo again > third.txt"),
         DONE,
     ]
-    with gateway(desk, *engine_flags(desk, replies)) as server:
-        assert desk.run("Write the files.") == 0
-        assert "The work is done." in desk.output()
-        assert desk.run("Write one more.", *agent.resume) == 0
+    with gateway(workspace, *engine_flags(workspace, replies)) as server:
+        assert workspace.run("Write the files.") == 0
+        assert "The work is done." in workspace.output()
+        assert workspace.run("Write one more.", *agent.resume) == 0
         turns = requests(server)
 
-    written = {file.name: file.read_text() for file in desk.work.glob("*.txt")}
+    written = {file.name: file.read_text() for file in workspace.work.glob("*.txt")}
     assert written == {"first.txt": text, "second.txt": text, "third.txt": "again\n"}
     assert [turn["finish"] for turn in turns] == ["stop"] * len(replies)
     assert f"{text}</tool_result>" in turns[3]["prompt"].rpartition(END)[2]
@@ -50,9 +50,9 @@ def test_agent_writes_files_and_each_turn_extends_the_ids_of_the_last(agent, des
     assert all(turn.get("resumed") for turn in turns[2 if agent is CLAUDE else 1 :])
 
 
-def outgrow(agent, desk, files, *long_replies):
+def outgrow(agent, workspace, files, *long_replies):
     """Read this many dense files in two steps. Returns the exit status and the requests."""
-    (desk.work / "dense").write_text(DENSE)
+    (workspace.work / "dense").write_text(DENSE)
     reads = [f"cat dense # {number}" for number in range(files)]  # opencode refuses to repeat a call
     replies = [
         calls(agent, "echo one > first.txt"),
@@ -63,24 +63,24 @@ def outgrow(agent, desk, files, *long_replies):
         calls(agent, "echo two > second.txt"),
         DONE,
     ]
-    with gateway(desk, *engine_flags(desk, replies)) as server:
-        status = desk.run("Write the files.")
+    with gateway(workspace, *engine_flags(workspace, replies)) as server:
+        status = workspace.run("Write the files.")
         turns = requests(server)
-    assert (desk.work / "second.txt").read_text() == "two\n"
-    assert "The work is done." in desk.output()
+    assert (workspace.work / "second.txt").read_text() == "two\n"
+    assert "The work is done." in workspace.output()
     assert SUMMARY in turns[-1]["prompt"]
     return status, turns
 
 
-def test_agent_compacts_and_goes_on_after_a_prompt_past_the_context(agent, desk):
-    status, turns = outgrow(agent, desk, 16)
+def test_agent_compacts_and_goes_on_after_a_prompt_past_the_context(agent, workspace):
+    status, turns = outgrow(agent, workspace, 16)
     assert turns[3]["error"] == "context_length_exceeded"
     # `opencode run` finishes the task, and then reports the error that it got past.
     assert status == (1 if agent is OPENCODE else 0)
 
 
-def test_agent_compacts_and_goes_on_after_a_reply_that_reaches_the_end_of_the_context(agent, desk):
-    status, turns = outgrow(agent, desk, 13, " think" * 30_000)
+def test_agent_compacts_and_goes_on_after_a_reply_that_reaches_the_end_of_the_context(agent, workspace):
+    status, turns = outgrow(agent, workspace, 13, " think" * 30_000)
     assert (turns[3]["finish"], turns[3]["prompt_tokens"] + turns[3]["completion_tokens"]) == (
         "length",
         CONTEXT,

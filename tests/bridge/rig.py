@@ -13,7 +13,7 @@ import zmq
 from loadtest.servers import scheduler
 from scheduler_bridge import model_files, protocol
 from scheduler_bridge.client.fleet import Fleet
-from scheduler_bridge.client.stream import Stream
+from scheduler_bridge.client.stream import ReplyStream
 from scheduler_bridge.protocol import ID_DTYPE, Sampling, Submit
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -40,7 +40,7 @@ class Reply:
     def __init__(self, fleet, ids, max_tokens=4, conversation=None, sampling=None, **fields):
         self.outputs = []
         request = Submit(id="", sampling=sampling or Sampling(max_tokens), **fields)
-        self.stream = Stream(fleet, request, ids, self._deliver, conversation)
+        self.stream = ReplyStream(fleet, request, ids, self._deliver, conversation)
 
     def _deliver(self, output):
         assert not self.finish, "an output came after the finish"

@@ -1,6 +1,6 @@
 from collections import Counter
 
-from scheduler_bridge.client.choosing import Place, choose
+from scheduler_bridge.client.choosing import Candidate, choose
 
 
 def best(*places, tokens):
@@ -8,13 +8,13 @@ def best(*places, tokens):
 
 
 def test_a_conversation_returns_to_its_prefix_however_many_others_live_there():
-    home = Place(matched_tokens=20_300, familiar=True, conversations=90, requests=5)
-    assert best(Place(matched_tokens=20_000, forks=40), home, tokens=20_400) == 1
+    home = Candidate(matched_tokens=20_300, familiar=True, conversations=90, requests=5)
+    assert best(Candidate(matched_tokens=20_000, forks=40), home, tokens=20_400) == 1
 
 
 def test_a_conversation_leaves_only_when_the_queue_costs_more_than_prefilling_again():
     def stays(**queue):
-        return best(Place(matched_tokens=20_000, familiar=True, **queue), Place(), tokens=21_000) == 0
+        return best(Candidate(matched_tokens=20_000, familiar=True, **queue), Candidate(), tokens=21_000) == 0
 
     assert stays(backlog_tokens=19_000)
     assert not stays(backlog_tokens=50_000)
@@ -23,45 +23,45 @@ def test_a_conversation_leaves_only_when_the_queue_costs_more_than_prefilling_ag
 
 
 def test_a_conversation_that_rewrote_its_last_turn_still_returns():
-    shared = Place(matched_tokens=20_000, forks=40)
-    assert best(shared, Place(matched_tokens=24_000, conversations=50), tokens=25_000) == 1
+    shared = Candidate(matched_tokens=20_000, forks=40)
+    assert best(shared, Candidate(matched_tokens=24_000, conversations=50), tokens=25_000) == 1
 
 
 def test_a_shared_system_prompt_does_not_gather_conversations():
-    places = [Place()] * 8
+    places = [Candidate()] * 8
     chosen = Counter()
     for _ in range(32):
         at = best(*places, tokens=20_100)
         chosen[at] += 1
-        places[at] = Place(matched_tokens=20_000, forks=chosen[at] - 1, conversations=chosen[at])
+        places[at] = Candidate(matched_tokens=20_000, forks=chosen[at] - 1, conversations=chosen[at])
     assert set(chosen.values()) == {4}
 
 
 def test_a_very_long_shared_prefix_is_not_copied_for_a_few_questions():
-    assert best(Place(), Place(matched_tokens=800_000, forks=3, conversations=4), tokens=800_100) == 1
+    assert best(Candidate(), Candidate(matched_tokens=800_000, forks=3, conversations=4), tokens=800_100) == 1
 
 
 def test_the_header_settles_what_the_prefix_cannot():
-    shared = Place(matched_tokens=20_000, forks=9)
+    shared = Candidate(matched_tokens=20_000, forks=9)
     assert best(shared, shared._replace(familiar=True, conversations=30), tokens=20_100) == 1
 
 
 def test_the_header_does_not_outweigh_a_longer_prefix():
-    assert best(Place(familiar=True), Place(matched_tokens=50_000), tokens=51_000) == 1
+    assert best(Candidate(familiar=True), Candidate(matched_tokens=50_000), tokens=51_000) == 1
 
 
 def test_a_fitting_cap_wins_where_the_cache_does_not_decide():
-    assert best(Place(within_cap=False), Place(conversations=40, requests=20), tokens=300) == 1
-    assert best(Place(within_cap=False, matched_tokens=64), Place(), tokens=300) == 1
-    assert best(Place(within_cap=False, familiar=True), Place(), tokens=300_000) == 1
+    assert best(Candidate(within_cap=False), Candidate(conversations=40, requests=20), tokens=300) == 1
+    assert best(Candidate(within_cap=False, matched_tokens=64), Candidate(), tokens=300) == 1
+    assert best(Candidate(within_cap=False, familiar=True), Candidate(), tokens=300_000) == 1
 
 
 def test_the_cache_or_a_long_queue_outweighs_the_cap():
-    assert best(Place(), Place(within_cap=False, matched_tokens=250, familiar=True), tokens=600) == 1
-    assert best(Place(backlog_tokens=900_000), Place(within_cap=False), tokens=300_000) == 1
+    assert best(Candidate(), Candidate(within_cap=False, matched_tokens=250, familiar=True), tokens=600) == 1
+    assert best(Candidate(backlog_tokens=900_000), Candidate(within_cap=False), tokens=300_000) == 1
 
 
 def test_a_scheduler_that_has_just_joined_does_not_get_everything():
-    old = Place(conversations=5000, requests=20)
-    assert best(old, Place(requests=20), tokens=500) == 1
-    assert best(old, Place(requests=60), tokens=500) == 0
+    old = Candidate(conversations=5000, requests=20)
+    assert best(old, Candidate(requests=20), tokens=500) == 1
+    assert best(old, Candidate(requests=60), tokens=500) == 0

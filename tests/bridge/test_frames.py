@@ -12,7 +12,6 @@ from scheduler_bridge.client.errors import NotAccepted
 from scheduler_bridge.protocol import (
     Abort,
     Accepted,
-    Call,
     Constraint,
     EngineInfo,
     Hello,
@@ -22,13 +21,14 @@ from scheduler_bridge.protocol import (
     Output,
     Outputs,
     Ping,
+    PrefixHashes,
     RankReport,
     Reasoning,
     Refused,
-    Result,
+    Rpc,
+    RpcResult,
     Sampling,
     Submit,
-    Trail,
     Welcome,
 )
 from scheduler_bridge.wire import Wire
@@ -86,7 +86,7 @@ class Scripted:
         socket.bind(self.address)
         self.wire, self.peer, self.aborted = Wire(socket, self._receive), None, []
         rig.callback(self.wire.close)
-        self.on_call = lambda call: [Result(call.id, error="no such call")]
+        self.on_call = lambda call: [RpcResult(call.id, error="no such call")]
         self.on_submit = lambda submit: [Accepted(submit.id), Outputs([Output(submit.id, [7], "stop")])]
 
     def send(self, *messages):
@@ -100,7 +100,7 @@ class Scripted:
                 self.send(WELCOME)
             case Ping():
                 self.send(Load())
-            case Call():
+            case Rpc():
                 self.send(*self.on_call(message))
             case Submit():
                 self.send(*self.on_submit(message))
@@ -113,7 +113,7 @@ async def test_damaged_frames_harm_neither_a_scheduler_nor_its_other_gateways(ri
     fleet, socket, chance = await rig.fleet(running), rig.bare_gateway(running), random.Random(0)
     bystander = await Reply(fleet, prompt(0), 8000, owner="bystander").begun()
     sampling = Sampling(3, 1, 0.5, 0.5, 4, 0.1, 1, 1, 1.1, 7, {5: 1}, (6,), True, 2, (8,))
-    trail = Trail([1, 2], 3)
+    trail = PrefixHashes([1, 2], 3)
     for number in range(4000):
         submit = Submit(
             id=f"{number:032}",
@@ -130,15 +130,15 @@ async def test_damaged_frames_harm_neither_a_scheduler_nor_its_other_gateways(ri
         others = [
             Hello((1,), "vocabulary"),
             Abort(bystander.stream.placement.id),
-            Call("c", "survey", {"trail": trail}),
-            Call("c", "abort", {"owner": "", "label": "l"}),
+            Rpc("c", "survey", {"trail": trail}),
+            Rpc("c", "abort", {"owner": "", "label": "l"}),
         ]
         ids = chance.choice([[prompt(number, 100)]] * 8 + [[], [b""], [b"odd"], [b"\xff" * 4], [b"", b""]])
         socket.send_multipart([damage(chance.choice([submit] * 4 + others), chance), *ids])
         if not number % 100:
             socket.send(DEEP)
-            socket.send(protocol.encode(Call("round", "unknown")))
-            while next_message(socket, Result).id != "round":
+            socket.send(protocol.encode(Rpc("round", "unknown")))
+            while next_message(socket, RpcResult).id != "round":
                 pass
             await asyncio.sleep(0)
     undisturbed = await ask(fleet, prompt(0), 20)
@@ -168,7 +168,7 @@ async def test_damaged_frames_harm_neither_a_gateway_nor_its_streams(rig):
         Outputs([Output("other", [1, 2], "stop", 3, [Logprobs(-1, [(1, -1)])])]),
         Accepted("other"),
         Refused("other", "full", "text"),
-        Result("other", [1]),
+        RpcResult("other", [1]),
         Load(1, {"owner": (1, 1)}),
         WELCOME,
     ]
@@ -205,7 +205,7 @@ async def test_schedulers_that_know_no_survey_or_garble_it_still_get_requests(ri
     assert {reply.address for reply in replies} == {each.address for each in pair}
 
     report = msgspec.to_builtins([RankReport(64, 1, [(70, 1)], True, 1, 1, 1)])
-    pair[0].on_call = lambda call: [Result(call.id, mutate(report, chance))]
+    pair[0].on_call = lambda call: [RpcResult(call.id, mutate(report, chance))]
     for _ in range(40):
         replies = await asyncio.gather(*(ask(fleet, prompt(seed, 100)) for seed in range(8)))
         assert [reply.ids for reply in replies] == [[7]] * 8

@@ -1,19 +1,19 @@
 import numpy as np
 import pytest
 
-from scheduler_bridge import ladder
-from scheduler_bridge.protocol import Trail
+from scheduler_bridge import prefix_hashes
+from scheduler_bridge.protocol import PrefixHashes
 from scheduler_bridge.server import prefixes
 from scheduler_bridge.server.prefixes import LIVE_FOR_S, Prefixes
 from tests.bridge.rig import prompt
 
 
 def add(memory, ids, capacity=10**7, now=0, salt=None, name=None):
-    return memory.add(Trail(ladder.climb(ids, salt), name), ids, capacity, now)
+    return memory.add(PrefixHashes(prefix_hashes.climb(ids, salt), name), ids, capacity, now)
 
 
 def report(memory, ids, now=0, salt=None, name=None):
-    return memory.report(Trail(ladder.climb(ids, salt), name), now)
+    return memory.report(PrefixHashes(prefix_hashes.climb(ids, salt), name), now)
 
 
 @pytest.mark.parametrize("shared", [1, 64, 65, 2047, 2049, 33_333, 950_000])
@@ -40,7 +40,7 @@ def test_conversations_that_differ_within_one_rung_are_told_apart():
     sixth = prompt(6, 5, after=system)
     found = report(memory, sixth)
     assert (found.conversations, found.forks) == (5, 4)
-    assert ladder.continued(sixth, found.matched_tokens, found.ends) is None
+    assert prefix_hashes.continued(sixth, found.matched_tokens, found.ends) is None
     assert report(memory, sixth, now=LIVE_FOR_S + 1).conversations == 0
 
 

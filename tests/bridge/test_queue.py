@@ -11,14 +11,14 @@ from scheduler_bridge.capacity import why_full
 from scheduler_bridge.client.errors import NotAccepted
 from scheduler_bridge.engines.interface import Channel
 from scheduler_bridge.protocol import Accepted, Constraint, EngineInfo, Limits, Load, Sampling, Submit
-from scheduler_bridge.server.desk import MAX_COMPILING_CONSTRAINTS, Desk
-from scheduler_bridge.server.queue import Entry, FairQueue
+from scheduler_bridge.server.dispatcher import MAX_COMPILING_CONSTRAINTS, Dispatcher
+from scheduler_bridge.server.queue import FairQueue, QueuedRequest
 from tests.bridge.rig import Reply, ask, next_message, prompt, until
 
 
 def entry(name, priority=0):
     """Its owner is the name's first letter."""
-    return Entry(
+    return QueuedRequest(
         Submit(id=name, sampling=Sampling(1), owner=name[0], priority=priority), prompt(0, 5), b"", 5
     )
 
@@ -102,11 +102,13 @@ async def test_aborted_schemas_count_against_the_limit_until_they_leave_the_comp
         why_unable=lambda request: None,
         check=lambda constraint: release.wait(30),
     )
-    desk = Desk(engine, Channel(print), Limits(4, 4, 1000), lambda peer, message: sent.append(message), print)
+    desk = Dispatcher(
+        engine, Channel(print), Limits(4, 4, 1000), lambda peer, message: sent.append(message), print
+    )
 
     def submit(number):
         request = Submit(id=f"{number:032}", sampling=Sampling(1), constraint=Constraint("json_schema", "{}"))
-        desk.submit(Entry(request, prompt(0), b"peer", 50))
+        desk.submit(QueuedRequest(request, prompt(0), b"peer", 50))
         return request.id
 
     for number in range(MAX_COMPILING_CONSTRAINTS + 3):

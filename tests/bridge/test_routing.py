@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from loadtest.servers import serve, wait_until
-from scheduler_bridge import ladder
+from scheduler_bridge import prefix_hashes
 from scheduler_bridge.client.affinity import MAX_TURNS_UNASKED
 from scheduler_bridge.client.errors import NotAccepted
 from scheduler_bridge.client.link import Link
@@ -121,9 +121,9 @@ async def test_a_scheduler_that_tells_no_backlog_is_surveyed_at_every_turn(gatew
 
 
 def test_digests_that_grow_with_a_conversation_equal_fresh_ones():
-    growing = ladder.GrowingLadder("salt")
+    growing = prefix_hashes.GrowingLadder("salt")
     for length in (1, 64, 65, 3000, 129, 3001, 4000):
-        assert growing.climb(SYSTEM[:length]) == ladder.climb(SYSTEM[:length], "salt")
+        assert growing.climb(SYSTEM[:length]) == prefix_hashes.climb(SYSTEM[:length], "salt")
 
 
 async def test_a_growing_conversation_hears_of_another_gateways_long_prefill_and_leaves(rig):

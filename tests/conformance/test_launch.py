@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 
-from gateway.config import load_settings
-from gateway.settings import GatewaySettings, StandaloneSchedulerSettings
+from gateway.settings.fields import GatewaySettings, StandaloneSchedulerSettings
+from gateway.settings.loading import load_settings
 from loadtest.servers import ROOT, scheduler
 from loadtest.v4_folder import v4_folder
 from tests.conformance.deployment import EMBEDDED, interpreter
@@ -25,8 +25,8 @@ REPORTED_LAUNCH = """
 PRINT_DIFFERENCES = """
 import json, sys
 from sglang.srt.server_args import prepare_server_args
-from gateway.config import load_settings
-from gateway.settings import StandaloneSchedulerSettings
+from gateway.settings.loading import load_settings
+from gateway.settings.fields import StandaloneSchedulerSettings
 from scheduler_bridge.engines.sglang.engine import server_args
 from scheduler_bridge.model_files import fetch
 

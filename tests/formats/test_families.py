@@ -5,9 +5,9 @@ import random
 
 import pytest
 
+from gateway.conversation.turns import Setup, Tool
 from gateway.formats.choosing import FORMATS
 from gateway.prompt.constraint import constrain
-from gateway.prompt.conversation import Setup, Tool
 from gateway.reply.events import CallArguments, CallEnd, CallStart, Text
 from gateway.reply.marks import STAND_INS
 from gateway.reply.parser import Parser

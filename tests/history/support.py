@@ -4,11 +4,11 @@ import json
 from gateway.api.chat.request import ChatRequest
 from gateway.api.messages.request import MessagesRequest
 from gateway.api.responses.request import ResponsesRequest
+from gateway.conversation.turns import Defaults
 from gateway.errors import RequestError
 from gateway.history.compiler import Compiler
-from gateway.history.memory import Memory
+from gateway.history.memory import HistoryCache
 from gateway.observe.record import Record
-from gateway.prompt.conversation import Defaults
 from gateway.prompt.template import load_template
 from gateway.tokens.shadow import Shadow
 from loadtest.v4_folder import v4_folder
@@ -27,7 +27,7 @@ class Gateway:
     """The way from a body to ids, with a memory of its own."""
 
     def __init__(self, encoder, dialect="v4", max_bytes=2**26, shadow=NO_SHADOW):
-        self.memory = Memory(max_bytes)
+        self.memory = HistoryCache(max_bytes)
         self.template = load_template(FILES, dialect)
         self._compiler = Compiler(self.template, Defaults(thinking=True), encoder, self.memory, shadow)
         self.record = None

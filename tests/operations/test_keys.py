@@ -4,7 +4,7 @@ import anthropic
 import openai
 import pytest
 
-from gateway.admission.keys import Key, Keys, read_keys
+from gateway.admission.keys import ApiKeys, Key, read_keys
 from gateway.api.routes import ROUTES
 from loadtest.servers import wait_until
 from scheduler_bridge.errors import StartupError
@@ -144,7 +144,7 @@ def test_keys_change_without_a_restart_and_a_broken_file_changes_nothing(server,
 def test_a_file_caught_empty_while_it_is_saved_revokes_nothing(tmp_path):
     path = tmp_path / "keys.toml"
     path.write_text(KEYS)
-    keys = Keys(None, path)
+    keys = ApiKeys(None, path)
     for text in ("", KEYS):
         path.write_text(text)
         keys.reload()
@@ -154,7 +154,7 @@ def test_a_file_caught_empty_while_it_is_saved_revokes_nothing(tmp_path):
 def test_a_key_file_is_read_as_people_save_it(tmp_path):
     path = tmp_path / "keys.toml"
     path.write_bytes('\ufeff\r\n[Keys."Zoë"]\r\nKey = " sk-z "\r\nMax-Concurrent-Requests = "4"'.encode())
-    assert Keys(None, path).identify({b"x-api-key": b"sk-z"}) == Key("Zoë", max_concurrent_requests=4)
+    assert ApiKeys(None, path).identify({b"x-api-key": b"sk-z"}) == Key("Zoë", max_concurrent_requests=4)
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from gateway.admission.keys import Key, read_keys
-from gateway.config import load_settings, options
-from gateway.settings import READ_BY_BOTH, GatewaySettings, StandaloneSchedulerSettings
+from gateway.settings.fields import READ_BY_BOTH, GatewaySettings, StandaloneSchedulerSettings
+from gateway.settings.loading import load_settings, options
 from loadtest.servers import ROOT
 from scheduler_bridge.errors import StartupError
 from tests.operations.support import doc_rows

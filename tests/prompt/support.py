@@ -5,11 +5,11 @@ from functools import cache
 
 import msgspec
 
+from gateway.admission.decoding import decode
 from gateway.api.chat.request import ChatRequest
-from gateway.api.decoding import decode
 from gateway.api.messages.request import MessagesRequest
 from gateway.api.responses.request import ResponsesRequest
-from gateway.prompt.conversation import Defaults
+from gateway.conversation.turns import Defaults
 from gateway.prompt.v4 import V4Template, V41Template
 from gateway.prompt.v32 import V32Template
 

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
+from gateway.admission.nesting import nests_deeper
 from gateway.errors import InvalidRequest
 from gateway.prompt.dialects import DIALECTS, DSML
-from gateway.prompt.nesting import nests_deeper
 from tests.prompt.support import CHAT, MESSAGES, RESPONSES, TEMPLATES, read
 
 xgrammar = pytest.importorskip("xgrammar")

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from gateway.conversation.turns import Assistant, ToolCall, ToolResult, User
 from gateway.errors import InvalidRequest
-from gateway.prompt.conversation import Assistant, Call, Result, User
 from tests.prompt.support import CHAT, MESSAGES, REQUESTS, RESPONSES, TEMPLATES, read, render, request
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -89,7 +89,7 @@ def test_each_apis_sampling_fields_are_folded_into_one_spelling(path, fields, ex
     ],
 )
 def test_past_arguments_are_read_leniently(path, arguments, expected):
-    assert read(path, past_call(path, arguments)).turns[1] == Assistant(calls=(Call("1", "f", expected),))
+    assert read(path, past_call(path, arguments)).turns[1] == Assistant(calls=(ToolCall("1", "f", expected),))
 
 
 @pytest.mark.parametrize("path", REQUESTS)
@@ -136,7 +136,7 @@ def test_plain_text_document_is_read_and_hosted_blocks_leave_no_trace():
         {"role": "assistant", "content": hosted},
         {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": documents}]},
     ]
-    expected = [Assistant(), Result("1", "Notes\n\n[document omitted: this model reads only text]")]
+    expected = [Assistant(), ToolResult("1", "Notes\n\n[document omitted: this model reads only text]")]
     assert read(MESSAGES, {"messages": messages}).turns == expected
 
 
@@ -165,8 +165,8 @@ def test_turns_know_the_item_they_start_in():
         {"type": "custom_tool_call_output", "call_id": "1", "output": [{"type": "input_text", "text": "O"}]},
     ]
     conversation = read(RESPONSES, {"input": items})
-    assistant = Assistant("A", "R", (Call("1", "f", {"input": "I"}, "n"),))
-    assert conversation.turns == [User("Hello"), assistant, Result("1", "O")]
+    assistant = Assistant("A", "R", (ToolCall("1", "f", {"input": "I"}, "n"),))
+    assert conversation.turns == [User("Hello"), assistant, ToolResult("1", "O")]
     assert conversation.origins == [1, 2, 6]
 
 

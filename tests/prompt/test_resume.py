@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from gateway.prompt.conversation import Assistant
+from gateway.conversation.turns import Assistant
 from gateway.prompt.interface import Checkpoint, Prompt
 from gateway.tokens.segments import Segments
 from tests.prompt import conversations as make

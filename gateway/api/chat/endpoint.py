@@ -2,8 +2,8 @@
 
 from gateway.api.chat.request import ChatRequest
 from gateway.api.chat.writer import ChatWriter
-from gateway.api.conversation import compile_to_generate, new_generation
-from gateway.generation.reply import Reply
+from gateway.api.pipeline import compile_to_generate, new_generation
+from gateway.generation.sending import GeneratedResponse
 from gateway.http.exchange import Exchange, Response
 from gateway.services import Services
 
@@ -13,4 +13,4 @@ async def chat(services: Services, exchange: Exchange) -> Response:
     request = compiled.request
     generation = await new_generation(services, exchange, compiled)
     writer = ChatWriter(generation, services.vocabulary, services.model_name, request.stream_options)
-    return Reply(generation, writer, services.settings, stream=bool(request.stream))
+    return GeneratedResponse(generation, writer, services.settings, stream=bool(request.stream))

@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import Raw
 
 from gateway.errors import RequestError
-from gateway.generation.choice import Choice, Part, parts
+from gateway.generation.choice import Choice, ReplyPart, parts
 from gateway.generation.generation import Generation
 from gateway.http.exchange import to_json
 from gateway.reply.events import CallArguments, CallEnd, CallStart, Event, Thought
@@ -55,7 +55,7 @@ class MessagesWriter:
         frames = []
         for event in events:
             if isinstance(event, CallStart):
-                frames.append(self._start(Part("call", event.name)))
+                frames.append(self._start(ReplyPart("call", event.name)))
             elif isinstance(event, CallEnd):
                 frames.append(self._stop())
             elif isinstance(event, CallArguments):
@@ -63,7 +63,7 @@ class MessagesWriter:
             else:
                 is_thought = isinstance(event, Thought)
                 if self._open != ("thought" if is_thought else "text"):
-                    frames.append(self._start(Part("thought" if is_thought else "text")))
+                    frames.append(self._start(ReplyPart("thought" if is_thought else "text")))
                 frames.append(self._delta("thought" if is_thought else "text", event.text))
         return b"".join(frames)
 
@@ -89,7 +89,7 @@ class MessagesWriter:
         found = [part for part in parts(self._choice.events) if part.kind != "call" or part.closed]
         return self._message([self._block(index, part) for index, part in enumerate(found)])
 
-    def _start(self, part: Part) -> bytes:
+    def _start(self, part: ReplyPart) -> bytes:
         stop = self._stop()
         self._index, self._open = self._index + 1, part.kind
         return stop + _event(
@@ -106,7 +106,7 @@ class MessagesWriter:
         signature = self._delta("signature", SIGNATURE) if kind == "thought" else b""
         return signature + _event("content_block_stop", index=self._index)
 
-    def _block(self, index: int, part: Part) -> Json:
+    def _block(self, index: int, part: ReplyPart) -> Json:
         """Of a part with no text yet, the empty block that a stream starts with."""
         text = part.text
         if part.kind == "thought":

@@ -7,7 +7,7 @@ import msgspec
 
 from gateway.api.token_lists import read_request
 from gateway.errors import Forbidden, InvalidRequest, NotFound
-from gateway.http.exchange import Exchange, Response, Whole, to_json
+from gateway.http.exchange import BufferedResponse, Exchange, Response, to_json
 from gateway.services import Services
 from scheduler_bridge.client.link import Link
 
@@ -31,7 +31,7 @@ async def abort_request(services: Services, exchange: Exchange) -> Response:
     aborted = sum(await services.fleet.call("abort", owner=exchange.key.name, label=label))
     if label and not aborted:
         raise NotFound("rid: none of your running requests has it")
-    return Whole(to_json({"aborted": aborted}))
+    return BufferedResponse(to_json({"aborted": aborted}))
 
 
 async def flush_cache(services: Services, exchange: Exchange) -> Response:
@@ -41,12 +41,12 @@ async def flush_cache(services: Services, exchange: Exchange) -> Response:
         raise InvalidRequest(
             "the cache was not flushed, because requests are running; try again when they end"
         )
-    return Whole(b"Cache flushed.\n", b"text/plain; charset=utf-8")
+    return BufferedResponse(b"Cache flushed.\n", b"text/plain; charset=utf-8")
 
 
 async def model_info(services: Services, exchange: Exchange) -> Response:
     config = services.files.config
-    return Whole(
+    return BufferedResponse(
         to_json(
             {
                 **_names(services),
@@ -61,7 +61,7 @@ async def model_info(services: Services, exchange: Exchange) -> Response:
 
 async def server_info(services: Services, exchange: Exchange) -> Response:
     info = services.fleet.info
-    return Whole(
+    return BufferedResponse(
         to_json(
             {
                 **_names(services),

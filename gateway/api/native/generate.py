@@ -5,7 +5,7 @@ from gateway.api.native.request import GenerateRequest
 from gateway.api.native.writer import GenerateWriter
 from gateway.api.token_lists import is_batch, prompts_to_ids, read_request, rows_of
 from gateway.generation.generation import Generation
-from gateway.generation.reply import Reply
+from gateway.generation.sending import GeneratedResponse
 from gateway.http.exchange import Exchange, Response
 from gateway.services import Services
 from gateway.threads import by_size
@@ -25,4 +25,4 @@ async def generate(services: Services, exchange: Exchange) -> Response:
     generation = Generation(services, exchange, asks)
     vocabulary = services.vocabulary if request.return_text_in_logprobs else None
     writer = GenerateWriter(generation, vocabulary, as_list=batch or len(generation.choices) > 1)
-    return Reply(generation, writer, services.settings, stream=bool(request.stream))
+    return GeneratedResponse(generation, writer, services.settings, stream=bool(request.stream))

@@ -18,7 +18,7 @@ from gateway.admission.sampling import (
 from gateway.api.raw_constraints import schema_constraint, tag_constraint
 from gateway.api.token_lists import Prompts
 from gateway.errors import InvalidRequest
-from gateway.generation.generation import Ask
+from gateway.generation.generation import GenerationRequest
 from scheduler_bridge.client.fleet import new_wire_id
 from scheduler_bridge.protocol import Constraint, Ids
 
@@ -154,7 +154,9 @@ class GenerateRequest(Unsupported, kw_only=True):
             raise InvalidRequest(f"token_ids_logprob: at most {MAX_LOGPROB_IDS} ids")
         return [row or [] for row in rows]
 
-    def asks(self, prompts: list[tuple[str, Ids]], batch: bool, default_max_tokens: int) -> list[Ask]:
+    def asks(
+        self, prompts: list[tuple[str, Ids]], batch: bool, default_max_tokens: int
+    ) -> list[GenerationRequest]:
         count = len(prompts)
         columns = [_each(getattr(self, name), count, name) for name in _PER_PROMPT]
         if isinstance(self.rid, list) and len(set(self.rid)) < count:
@@ -179,7 +181,7 @@ class GenerateRequest(Unsupported, kw_only=True):
             )
             if fields.thinking_budget not in (None, -1) and not self.require_reasoning:
                 raise InvalidRequest("require_reasoning: must be true for a thinking budget")
-            ask = Ask(
+            ask = GenerationRequest(
                 ids=ids,
                 fields=fields,
                 field=where,

@@ -7,7 +7,7 @@ import msgspec
 
 from gateway.admission.token_ids import decoder_with_arrays
 from gateway.api.token_lists import Prompts, ids_json, is_batch, read_request, rows_of, to_ids
-from gateway.http.exchange import Exchange, Response, Whole, to_json
+from gateway.http.exchange import BufferedResponse, Exchange, Response, to_json
 from gateway.services import Services
 from gateway.threads import by_size
 from scheduler_bridge.protocol import Ids
@@ -41,7 +41,7 @@ async def tokenize(services: Services, exchange: Exchange) -> Response:
         )
         return to_json({**answer, "max_model_len": services.context_length})
 
-    return Whole(await by_size(len(exchange.body), write))
+    return BufferedResponse(await by_size(len(exchange.body), write))
 
 
 async def detokenize(services: Services, exchange: Exchange) -> Response:
@@ -53,7 +53,7 @@ async def detokenize(services: Services, exchange: Exchange) -> Response:
         texts = [services.vocabulary.decode(ids.tolist(), request.skip_special_tokens) for ids in rows]
         return to_json({"text": texts if is_batch(prompts) else texts[0]})
 
-    return Whole(await by_size(len(exchange.body), write))
+    return BufferedResponse(await by_size(len(exchange.body), write))
 
 
 async def _ids(services: Services, prompts: Prompts, field: str, add_special_tokens: bool) -> list[Ids]:

@@ -6,14 +6,14 @@ end the turn and reports more tokens than its window, it compacts its history an
 
 import msgspec
 
-from gateway.api.decoding import decode_body
+from gateway.admission.decoding import decode_body
 from gateway.api.responses.items import Json
 from gateway.api.responses.request import ResponsesRequest
 from gateway.api.responses.writer import Envelope, ResponsesWriter, usage_body
+from gateway.conversation.turns import Assistant, Defaults
 from gateway.errors import PromptTooLong, UnfinishedCall
 from gateway.generation.generation import Generation, Usage
-from gateway.http.exchange import EVENT_STREAM, Exchange, Whole
-from gateway.prompt.conversation import Assistant, Defaults
+from gateway.http.exchange import EVENT_STREAM, BufferedResponse, Exchange
 from gateway.threads import by_size
 from scheduler_bridge.client.fleet import new_wire_id
 
@@ -41,7 +41,7 @@ def check_room_for_summary(prompt_tokens: int, context_length: int) -> None:
         raise PromptTooLong(prompt_tokens, maximum)
 
 
-async def ask_to_compact(exchange: Exchange, error: PromptTooLong, model: str) -> Whole | None:
+async def ask_to_compact(exchange: Exchange, error: PromptTooLong, model: str) -> BufferedResponse | None:
     """None where only the real error will do."""
     if not await _can_compact(exchange.body):
         return None
@@ -51,7 +51,7 @@ async def ask_to_compact(exchange: Exchange, error: PromptTooLong, model: str) -
     completed = envelope.event(
         "response.completed", response=_overflowed(envelope, [], Usage(error.tokens, 0, 0, 0))
     )
-    return Whole(created + completed, EVENT_STREAM)
+    return BufferedResponse(created + completed, EVENT_STREAM)
 
 
 class CodexWriter(ResponsesWriter):

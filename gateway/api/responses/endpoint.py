@@ -1,11 +1,11 @@
 """`POST /v1/responses`."""
 
-from gateway.api.conversation import compile_to_generate, new_generation
+from gateway.api.pipeline import compile_to_generate, new_generation
 from gateway.api.responses import codex
 from gateway.api.responses.request import ResponsesRequest
 from gateway.api.responses.writer import ResponsesWriter
 from gateway.errors import PromptTooLong
-from gateway.generation.reply import Reply
+from gateway.generation.sending import GeneratedResponse
 from gateway.http.exchange import Exchange, Response
 from gateway.services import Services
 
@@ -29,4 +29,4 @@ async def responses(services: Services, exchange: Exchange) -> Response:
     )
     writer_class = codex.CompactingWriter if compacts else codex.CodexWriter if kind else ResponsesWriter
     writer = writer_class(generation, services.model_name, tools, request.echo())
-    return Reply(generation, writer, services.settings, stream=bool(request.stream))
+    return GeneratedResponse(generation, writer, services.settings, stream=bool(request.stream))

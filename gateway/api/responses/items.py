@@ -4,19 +4,19 @@ from typing import Any
 
 import msgspec
 
-from gateway.generation.choice import Part
-from gateway.prompt.conversation import Tool
+from gateway.conversation.turns import Tool
+from gateway.generation.choice import ReplyPart
 
 Json = dict[str, Any]
 
 
-def content_part(part: Part) -> Json:
+def content_part(part: ReplyPart) -> Json:
     if part.kind == "thought":
         return {"type": "reasoning_text", "text": part.text}
     return {"type": "output_text", "text": part.text, "annotations": [], "logprobs": []}
 
 
-def output_item(part: Part, key: str, status: str, tool: Tool | None) -> Json:
+def output_item(part: ReplyPart, key: str, status: str, tool: Tool | None) -> Json:
     """`key` makes the ids unique across a conversation. `tool` is a call's, if it was declared."""
     if part.kind != "call":
         content = [content_part(part)] if part.pieces else []

@@ -3,11 +3,11 @@
 import time
 
 from gateway.api.responses.items import Json, content_part, output_item
+from gateway.conversation.turns import Tool
 from gateway.errors import RequestError
-from gateway.generation.choice import Choice, Part, parts
+from gateway.generation.choice import Choice, ReplyPart, parts
 from gateway.generation.generation import Generation, Usage
 from gateway.http.exchange import to_json
-from gateway.prompt.conversation import Tool
 from gateway.reply.events import CallArguments, CallEnd, CallStart, Event, Thought
 
 # For each type of item, the stem of its `delta` and `done` events, and the field that `done` fills.
@@ -60,7 +60,7 @@ class ResponsesWriter:
         self._choice = generation.choices[0]
         self._envelope = Envelope(generation.id, model, echo)
         self._output: list[Json] = []  # the items that have ended
-        self._part: Part | None = None  # the open item's
+        self._part: ReplyPart | None = None  # the open item's
         self._type = ""
         self._place: Json = {}  # the fields by which an event names the open item
 
@@ -72,7 +72,7 @@ class ResponsesWriter:
         frames = []
         for event in events:
             if isinstance(event, CallStart):
-                frames.append(self._start(Part("call", event.name)))
+                frames.append(self._start(ReplyPart("call", event.name)))
             elif isinstance(event, CallEnd):
                 assert self._part
                 self._part.closed = True
@@ -81,7 +81,7 @@ class ResponsesWriter:
                 if not isinstance(event, CallArguments):
                     is_thought = isinstance(event, Thought)
                     if self._part is None or self._type != ("reasoning" if is_thought else "message"):
-                        frames.append(self._start(Part("thought" if is_thought else "text")))
+                        frames.append(self._start(ReplyPart("thought" if is_thought else "text")))
                 assert self._part
                 self._part.pieces.append(event.text)
                 # A custom tool's text lies inside JSON, and is sent once that is whole.
@@ -114,7 +114,7 @@ class ResponsesWriter:
             ]
         )
 
-    def _start(self, part: Part) -> bytes:
+    def _start(self, part: ReplyPart) -> bytes:
         data = self._end()
         index = len(self._output)
         item = self._item(index, part, "in_progress")
@@ -152,10 +152,10 @@ class ResponsesWriter:
             return b""  # Codex would run a call that is `done`, whatever its status
         return data + self._envelope.event("response.output_item.done", output_index=index, item=item)
 
-    def _item(self, index: int, part: Part, status: str) -> Json:
+    def _item(self, index: int, part: ReplyPart, status: str) -> Json:
         return output_item(part, f"{self._generation.id[:20]}_{index}", status, self._tools.get(part.name))
 
-    def _status(self, part: Part, is_last: bool) -> str:
+    def _status(self, part: ReplyPart, is_last: bool) -> str:
         is_whole = part.closed if part.kind == "call" else not is_last or self._choice.finish == "stop"
         return "completed" if is_whole else "incomplete"
 

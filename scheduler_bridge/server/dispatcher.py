@@ -18,13 +18,13 @@ from scheduler_bridge.protocol import (
     Load,
     Output,
     Outputs,
+    PrefixHashes,
     RankReport,
     Refused,
     ToGateway,
-    Trail,
 )
 from scheduler_bridge.server.checks import why_invalid
-from scheduler_bridge.server.queue import Entry, FairQueue
+from scheduler_bridge.server.queue import FairQueue, QueuedRequest
 from scheduler_bridge.server.ranks import Ranks
 
 MAX_COMPILING_CONSTRAINTS = 256
@@ -32,7 +32,7 @@ MAX_COMPILING_CONSTRAINTS = 256
 ANNOUNCED_PREFILL_TOKENS = 16_384
 
 
-class Desk:
+class Dispatcher:
     """Runs on the server's loop, so that no verdict waits for an engine step."""
 
     def __init__(
@@ -49,7 +49,7 @@ class Desk:
         self._engine, self._channel, self._limits = engine, channel, limits
         self._send, self._announce = send, announce
         self._compiler = ThreadPoolExecutor(2, thread_name_prefix="constraints")
-        self._compiling: dict[str, Entry] = {}
+        self._compiling: dict[str, QueuedRequest] = {}
         self._compile_jobs = 0  # with those of aborted requests, which stay in the executor's queue
         self._announced_queue: dict[str, tuple[int, int]] | None = None
 
@@ -62,10 +62,10 @@ class Desk:
             self.load(), backlog_tokens=sum(each.to_prefill for each in self.queue.entries.values())
         )
 
-    def survey(self, trail: Trail) -> list[RankReport]:
+    def survey(self, trail: PrefixHashes) -> list[RankReport]:
         return self.ranks.survey(trail, chain(self.queue.entries.values(), self._compiling.values()))
 
-    def submit(self, entry: Entry) -> None:
+    def submit(self, entry: QueuedRequest) -> None:
         request = entry.request
         if problem := why_invalid(request, len(entry.ids), self._engine.info) or self._engine.why_unable(
             request
@@ -90,7 +90,7 @@ class Desk:
                     self._drop(entry)
         self._advance()
 
-    def end(self, entries: list[Entry], finish: Finish, error: str = "") -> None:
+    def end(self, entries: list[QueuedRequest], finish: Finish, error: str = "") -> None:
         """End requests ahead of the engine, and tell their gateways."""
         for entry in entries:
             self._drop(entry)
@@ -112,11 +112,11 @@ class Desk:
         for peer, batch in by_peer.items():
             self._send(peer, Outputs(batch))
 
-    def _compile(self, entry: Entry) -> None:
+    def _compile(self, entry: QueuedRequest) -> None:
         if entry.request.constraint and entry.request.id in self._compiling:
             self._engine.check(entry.request.constraint)
 
-    def _compiled(self, entry: Entry, compiled: asyncio.Future[None]) -> None:
+    def _compiled(self, entry: QueuedRequest, compiled: asyncio.Future[None]) -> None:
         self._compile_jobs -= 1
         error = compiled.exception()
         if self._compiling.pop(entry.request.id, None) is None:
@@ -127,7 +127,7 @@ class Desk:
             problem = f"the schema of the reply format or of a strict tool does not compile: {error}"
             self._send(entry.peer, Refused(entry.request.id, "invalid", problem[:400]))
 
-    def _admit(self, entry: Entry) -> None:
+    def _admit(self, entry: QueuedRequest) -> None:
         refusal = self._refusal(entry)
         if refusal is None:
             self.queue.add(entry)
@@ -137,7 +137,7 @@ class Desk:
                 self._announce(self.load_with_backlog())
         self._send(entry.peer, refusal or Accepted(entry.request.id))
 
-    def _refusal(self, entry: Entry) -> Refused | None:
+    def _refusal(self, entry: QueuedRequest) -> Refused | None:
         request = entry.request
         if self.draining:
             return Refused(request.id, "draining", "the scheduler is shutting down; try again shortly")
@@ -152,7 +152,7 @@ class Desk:
         full = why_full(self._limits, self.load(), request.owner, len(entry.ids))
         return Refused(request.id, "full", full) if full else None
 
-    def _drop(self, entry: Entry) -> None:
+    def _drop(self, entry: QueuedRequest) -> None:
         if self._compiling.pop(entry.request.id, None) is None:
             self.queue.remove(entry)
             if entry.running:

@@ -16,7 +16,7 @@ import msgspec
 from msgspec import inspect
 
 from gateway.errors import excerpt
-from gateway.settings import GatewaySettings, StandaloneSchedulerSettings
+from gateway.settings.fields import GatewaySettings, StandaloneSchedulerSettings
 from scheduler_bridge.errors import StartupError
 from scheduler_bridge.settings import SchedulerSettings
 

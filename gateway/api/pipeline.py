@@ -3,12 +3,12 @@
 from functools import partial
 from typing import TypeVar
 
-from gateway.api.conversation_request import ConversationRequest
 from gateway.api.token_lists import ids_json
-from gateway.generation.generation import Ask, Generation
+from gateway.conversation.request import ConversationRequest
+from gateway.generation.generation import Generation, GenerationRequest
 from gateway.generation.policy import strict_grammars
 from gateway.history.compiler import Compiled
-from gateway.http.exchange import Exchange, Response, Whole, to_json
+from gateway.http.exchange import BufferedResponse, Exchange, Response, to_json
 from gateway.reply.parser import Parser
 from gateway.services import Services
 from gateway.threads import by_size
@@ -61,7 +61,7 @@ async def new_generation(services: Services, exchange: Exchange, compiled: Compi
         under_grammar=bool(constraint or preferred),
         answer_is_json=setup.reply_format is not None,
     )
-    ask = Ask(
+    ask = GenerationRequest(
         ids=compiled.ids,
         fields=policy.sampling(fields, setup),
         field=request.items_field,
@@ -82,4 +82,6 @@ async def render(kind: type[R], services: Services, exchange: Exchange) -> Respo
     """The ids come by the same way as those that a scheduler would get, resumed or not."""
     ids = (await compile_to_inspect(services, exchange, kind)).ids
     text = await services.compiler.text(kind, exchange.body)
-    return Whole(await by_size(len(text), lambda: to_json({"prompt": text, "token_ids": ids_json(ids)})))
+    return BufferedResponse(
+        await by_size(len(text), lambda: to_json({"prompt": text, "token_ids": ids_json(ids)}))
+    )

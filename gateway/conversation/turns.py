@@ -44,7 +44,7 @@ class Setup(Struct, frozen=True, kw_only=True):
         return bool(self.tools) and (not self.parallel_calls or any(tool.strict for tool in self.tools))
 
 
-class Call(Struct, frozen=True, gc=False):
+class ToolCall(Struct, frozen=True, gc=False):
     id: str
     name: str
     arguments: dict[str, Any] | str  # text that was not a JSON object stays text
@@ -67,10 +67,10 @@ class User(Struct, frozen=True, gc=False):
 class Assistant(Struct, frozen=True, gc=False):
     content: str = ""
     reasoning: str = ""
-    calls: tuple[Call, ...] = ()
+    calls: tuple[ToolCall, ...] = ()
 
 
-class Result(Struct, frozen=True, gc=False):
+class ToolResult(Struct, frozen=True, gc=False):
     call_id: str
     text: str
 
@@ -81,7 +81,7 @@ class LoadedTools(Struct, frozen=True, gc=False):
     names: tuple[str, ...]
 
 
-Turn: TypeAlias = System | Developer | User | Assistant | Result | LoadedTools
+Turn: TypeAlias = System | Developer | User | Assistant | ToolResult | LoadedTools
 
 
 class Conversation(Struct, frozen=True):

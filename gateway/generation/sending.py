@@ -9,9 +9,9 @@ from gateway.errors import RequestError
 from gateway.generation.choice import Choice
 from gateway.generation.generation import Generation
 from gateway.http.direct import Direct
-from gateway.http.exchange import EVENT_STREAM, Exchange, Whole, to_json
+from gateway.http.exchange import EVENT_STREAM, BufferedResponse, Exchange, to_json
 from gateway.reply.events import Event
-from gateway.settings import GatewaySettings
+from gateway.settings.fields import GatewaySettings
 from gateway.threads import by_size
 
 logger = logging.getLogger("forebay.app")
@@ -42,7 +42,7 @@ class Writer(Protocol):
         """The unstreamed answer, from each choice's `events`, ready for JSON."""
 
 
-class Reply:
+class GeneratedResponse:
     """The response of a route that generates: it opens the generation, sends what comes, and closes it."""
 
     def __init__(
@@ -75,7 +75,7 @@ class Reply:
             len(each.ids) * BYTES_PER_TOKEN + len(each.logprobs) * BYTES_PER_LOGPROB
             for each in generation.choices
         )
-        await Whole(await by_size(size, lambda: to_json(self._writer.whole())))(exchange)
+        await BufferedResponse(await by_size(size, lambda: to_json(self._writer.whole())))(exchange)
 
     async def _send_stream(self, exchange: Exchange) -> None:
         generation, direct = self._generation, exchange.direct

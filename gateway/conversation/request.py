@@ -9,12 +9,11 @@ from typing import Annotated, Any, ClassVar, Literal, TypeAlias, TypeVar
 import msgspec
 from msgspec import Meta, Raw, Struct
 
+from gateway.admission.decoding import JsonBytes, decode
 from gateway.admission.sampling import Budget, SamplingFields
-from gateway.api.decoding import Json, decode
-from gateway.api.fields import RequestFields
-from gateway.api.reading import NULL, read_object
-from gateway.errors import InvalidRequest
-from gateway.prompt.conversation import (
+from gateway.conversation.fields import RequestFields
+from gateway.conversation.parts import NULL, read_object
+from gateway.conversation.turns import (
     Assistant,
     Conversation,
     Defaults,
@@ -24,6 +23,7 @@ from gateway.prompt.conversation import (
     Tool,
     Turn,
 )
+from gateway.errors import InvalidRequest
 
 T = TypeVar("T")
 
@@ -40,12 +40,12 @@ LEVELS: dict[str, Effort] = {
 }
 
 
-class Thinking(Struct):
+class ThinkingOptions(Struct):
     type: Literal["enabled", "adaptive", "disabled"] | None = None
     budget_tokens: Budget | None = None
 
 
-class Reasoning(Struct):
+class ReasoningOptions(Struct):
     effort: AskedEffort | None = None
     enabled: bool | None = None
     max_tokens: Budget | None = None
@@ -62,7 +62,7 @@ class TemplateSwitches(Struct):
 
 
 _decode_switches = msgspec.json.Decoder(TemplateSwitches | None).decode
-_NO_THINKING, _NO_REASONING, _NO_SWITCHES = Thinking(), Reasoning(), TemplateSwitches()
+_NO_THINKING, _NO_REASONING, _NO_SWITCHES = ThinkingOptions(), ReasoningOptions(), TemplateSwitches()
 
 
 class ConversationRequest(RequestFields, kw_only=True):
@@ -76,9 +76,9 @@ class ConversationRequest(RequestFields, kw_only=True):
     items_field: ClassVar[str] = "messages"
 
     tools: Raw = NULL  # undecoded too, because every turn repeats them
-    thinking: Thinking | bool | None = None
+    thinking: ThinkingOptions | bool | None = None
     enable_thinking: bool | None = None
-    reasoning: Reasoning | None = None
+    reasoning: ReasoningOptions | None = None
     reasoning_effort: AskedEffort | None = None
     thinking_token_budget: Budget | None = None
     max_thinking_tokens: Budget | None = None
@@ -178,15 +178,15 @@ class ConversationRequest(RequestFields, kw_only=True):
             template_arguments=read_object(self.chat_template_kwargs, "chat_template_kwargs") or {},
         )
 
-    def _thinking(self) -> Thinking:
-        return self.thinking if isinstance(self.thinking, Thinking) else _NO_THINKING
+    def _thinking(self) -> ThinkingOptions:
+        return self.thinking if isinstance(self.thinking, ThinkingOptions) else _NO_THINKING
 
     def _switches(self) -> TemplateSwitches:
         if self.chat_template_kwargs is NULL:
             return _NO_SWITCHES
         return decode(_decode_switches, self.chat_template_kwargs, "chat_template_kwargs") or _NO_SWITCHES
 
-    def _decode_items(self, decoder: Callable[[Json], T]) -> Iterator[tuple[int, T]]:
+    def _decode_items(self, decoder: Callable[[JsonBytes], T]) -> Iterator[tuple[int, T]]:
         items, field = self.items(), self.items_field
         if not items:
             raise InvalidRequest(f"{field}: at least one message is required")

@@ -2,15 +2,15 @@
 
 from collections import OrderedDict
 
-from scheduler_bridge.lineage import Lineage
+from scheduler_bridge.prompt_buffer import PromptBuffer
 from scheduler_bridge.protocol import Ids, Submit
 
 MAX_BYTES = 256 * 2**20
 
 
-class Lineages:
+class KeptPrompts:
     def __init__(self) -> None:
-        self._kept: OrderedDict[tuple[bytes, int], Lineage] = OrderedDict()  # least recently used first
+        self._kept: OrderedDict[tuple[bytes, int], PromptBuffer] = OrderedDict()  # least recently used first
         self._bytes = 0
 
     def whole_prompt(self, peer: bytes, request: Submit, sent: Ids) -> Ids | None:
@@ -25,7 +25,7 @@ class Lineages:
             return self._kept[key].extend(request.omitted, sent)
         if replaced := self._kept.pop(key, None):
             self._bytes -= replaced.nbytes
-        self._kept[key] = lineage = Lineage(sent)
+        self._kept[key] = lineage = PromptBuffer(sent)
         self._bytes += lineage.nbytes
         while self._bytes > MAX_BYTES:
             self._bytes -= self._kept.popitem(last=False)[1].nbytes

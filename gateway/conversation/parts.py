@@ -6,11 +6,11 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
+from gateway.admission.decoding import decode, mend_surrogates
+from gateway.admission.nesting import nests_deeper
 from gateway.admission.values import check_quoted_json
-from gateway.api.decoding import decode, mend_surrogates
+from gateway.conversation.turns import ReplyFormat, Tool
 from gateway.errors import BodyTooLarge, InvalidRequest, excerpt
-from gateway.prompt.conversation import ReplyFormat, Tool
-from gateway.prompt.nesting import nests_deeper
 
 # Far enough below Python's recursion limit that whatever is read can also be written.
 MAX_NESTING = 128
@@ -33,7 +33,7 @@ _decode_object = msgspec.json.Decoder(dict[str, Any] | None).decode
 _decode_string_or_object = msgspec.json.Decoder(str | dict[str, Any] | None).decode
 
 
-class Part(Struct, gc=False):
+class ContentPart(Struct, gc=False):
     """One part of a message's content, in either of OpenAI's APIs."""
 
     type: str = "text"
@@ -46,13 +46,13 @@ def placeholder(kind: str) -> str:
     return f"[{ATTACHMENTS.get(kind, 'attachment')} omitted: this model reads only text]"
 
 
-def join_parts(content: str | Sequence[Part | str] | None, separator: str = "\n\n") -> str:
+def join_parts(content: str | Sequence[ContentPart | str] | None, separator: str = "\n\n") -> str:
     if content is None or isinstance(content, str):
         return content or ""
     return separator.join(map(_part_text, content))
 
 
-def _part_text(part: Part | str) -> str:
+def _part_text(part: ContentPart | str) -> str:
     if isinstance(part, str):
         return part
     if part.text is not None or part.type.endswith("text"):

@@ -10,14 +10,14 @@ import msgspec
 from gateway.errors import InvalidRequest
 
 T = TypeVar("T")
-Json = bytes | bytearray | memoryview | msgspec.Raw
+JsonBytes = bytes | bytearray | memoryview | msgspec.Raw
 
 _LONE_SURROGATE = re.compile(
     rb"\\ud(?:[89ab][\da-f]{2}(?!\\ud[c-f])|(?<!\\ud[89ab][\da-f]{2}\\ud)[c-f][\da-f]{2})", re.IGNORECASE
 )
 
 
-def decode(decoder: Callable[[Json], T], data: Json, where: str = "") -> T:
+def decode(decoder: Callable[[JsonBytes], T], data: JsonBytes, where: str = "") -> T:
     """Run a msgspec decoder's `decode` on a body, or on the part of one that `where` names."""
     try:
         return decoder(data)
@@ -35,7 +35,7 @@ def decode(decoder: Callable[[Json], T], data: Json, where: str = "") -> T:
         raise InvalidRequest(f"{where or 'request body'}: JSON is nested too deeply") from None
 
 
-def decode_body(decoder: Callable[[Json], T], body: bytes) -> tuple[T, bytes]:
+def decode_body(decoder: Callable[[JsonBytes], T], body: bytes) -> tuple[T, bytes]:
     """Decode a whole body, and return it too: it may have been mended, with every offset kept."""
     if body.startswith(codecs.BOM_UTF8):
         body = b"   " + body[3:]

@@ -10,7 +10,7 @@ MIN_SPARE_IDS = 8192
 _numbers = itertools.count()
 
 
-class Lineage:
+class PromptBuffer:
     """Of any two of its prompts, one begins with the other. Ids are only added, so no prompt ever changes."""
 
     def __init__(self, *parts: Ids) -> None:

@@ -1,0 +1,1 @@
+"""A conversation, and what the three APIs' requests for one have in common."""

@@ -1,0 +1,1 @@
+"""Every flag and config key, and how their values are found."""
