@@ -3,11 +3,17 @@
 import time
 from typing import Any
 
-from gateway.api.chat.request import StreamOptions
+from msgspec import Struct
+
 from gateway.api.openai import DONE, KEEP_ALIVE, error_event, usage_body
 from gateway.errors import RequestError
 from gateway.generation.generation import Generation
 from gateway.http.exchange import to_json
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
 
 
 class ChunkWriter:

@@ -4,9 +4,10 @@ from typing import Any, ClassVar
 
 from gateway.admission.sampling import TopLogprobs
 from gateway.admission.token_ids import decoder_with_arrays
-from gateway.api.chat.request import ResponseFormat, StreamOptions
-from gateway.api.chunks import ChunkWriter
+from gateway.api.chat.request import ResponseFormat
+from gateway.api.chunks import ChunkWriter, StreamOptions
 from gateway.api.raw_constraints import schema_constraint
+from gateway.api.submitting import submit
 from gateway.api.token_lists import prompts_to_ids, read_request, rows_of
 from gateway.conversation.fields import RequestFields
 from gateway.errors import InvalidRequest
@@ -77,13 +78,13 @@ async def complete(services: Services, exchange: Exchange) -> Response:
         )
         for (field, _), ids in zip(rows, await prompts_to_ids(services, exchange, rows), strict=True)
     ]
-    generation = Generation(services, exchange, asks)
+    generation = services.model.new_generation(exchange.key, asks)
 
     def echoes() -> list[str]:
         texts = (
             prompt
             if isinstance(prompt, str)
-            else services.vocabulary.decode(ask.ids.tolist(), request.skip_special_tokens)
+            else services.model.vocabulary.decode(ask.ids.tolist(), request.skip_special_tokens)
             for (_, prompt), ask in zip(rows, asks, strict=True)
         )
         return [text for text in texts for _ in range(request.n or 1)]
@@ -92,8 +93,9 @@ async def complete(services: Services, exchange: Exchange) -> Response:
         raise InvalidRequest(f"echo: n copies of the prompt exceed {services.settings.max_body_bytes} bytes")
     prefixes = await by_size(len(exchange.body), echoes) if request.echo else [""] * len(generation.choices)
     writer = CompletionWriter(
-        generation, services.vocabulary, services.model_name, request.stream_options, prefixes
+        generation, services.model.vocabulary, services.model.name, request.stream_options, prefixes
     )
+    await submit(services, exchange, generation)
     return GeneratedResponse(generation, writer, services.settings, stream=bool(request.stream))
 
 

@@ -17,8 +17,8 @@ async def health(services: Services, exchange: Exchange) -> Response:
 async def ready(services: Services, exchange: Exchange) -> Response:
     if services.draining:
         raise Unavailable("the gateway is shutting down")
-    if not services.fleet.ready:
-        raise Unavailable(services.fleet.why_unready())
+    if not services.model.fleet.ready:
+        raise Unavailable(services.model.fleet.why_unready())
     return BufferedResponse(b'{"status":"ready"}')
 
 
@@ -45,12 +45,12 @@ async def not_found(services: Services, exchange: Exchange) -> Response:
 def _model(services: Services) -> dict[str, Any]:
     """With the keys of both OpenAI's and Anthropic's clients."""
     return {
-        "id": services.model_name,
+        "id": services.model.name,
         "object": "model",
         "created": services.started_at,
         "owned_by": "forebay",
-        "max_model_len": services.context_length,
+        "max_model_len": services.model.limits.context_length,
         "type": "model",
-        "display_name": services.model_name,
+        "display_name": services.model.name,
         "created_at": datetime.fromtimestamp(services.started_at, UTC),
     }

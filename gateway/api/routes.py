@@ -13,9 +13,9 @@ from gateway.api.messages.request import MessagesRequest
 from gateway.api.messages.writer import error_body as messages_error
 from gateway.api.native import control, tokenize
 from gateway.api.native.generate import generate
-from gateway.api.pipeline import render
 from gateway.api.responses.endpoint import responses
 from gateway.api.responses.request import ResponsesRequest
+from gateway.api.showing import show_prompt
 from gateway.errors import RequestError
 from gateway.http.exchange import Exchange, Response
 from gateway.services import Services
@@ -29,16 +29,17 @@ class Route(NamedTuple):
     generates: bool = False  # then a full scheduler refuses it before its body is read
     error_body: Callable[[RequestError], object] = openai.error_body
     is_probe: bool = False  # then it needs no key, and is neither logged nor counted
+    is_polled: bool = False  # then it is logged only when it fails
 
 
 ROUTES = {
     "/v1/chat/completions": Route(chat, generates=True),
-    "/v1/chat/completions/render": Route(partial(render, ChatRequest)),
+    "/v1/chat/completions/render": Route(partial(show_prompt, ChatRequest)),
     "/v1/responses": Route(responses, generates=True),
-    "/v1/responses/render": Route(partial(render, ResponsesRequest)),
+    "/v1/responses/render": Route(partial(show_prompt, ResponsesRequest)),
     "/v1/messages": Route(messages, generates=True, error_body=messages_error),
     "/v1/messages/count_tokens": Route(count_tokens, error_body=messages_error),
-    "/v1/messages/render": Route(partial(render, MessagesRequest), error_body=messages_error),
+    "/v1/messages/render": Route(partial(show_prompt, MessagesRequest), error_body=messages_error),
     "/v1/completions": Route(complete, generates=True),
     "/v1/models": Route(operations.models, GET),
     "/v1/models/{model}": Route(operations.model, GET),
@@ -51,7 +52,7 @@ ROUTES = {
     "/detokenize": Route(tokenize.detokenize),
     "/health": Route(operations.health, GET, is_probe=True),
     "/ready": Route(operations.ready, GET, is_probe=True),
-    "/metrics": Route(operations.metrics, GET),
+    "/metrics": Route(operations.metrics, GET, is_polled=True),
 }
 # Other names that SGLang has for the same.
 ROUTES |= {

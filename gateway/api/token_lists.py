@@ -54,17 +54,19 @@ def rows_of(prompts: Prompts, field: str) -> list[Row]:
 async def to_ids(services: Services, row: Row, *, limit: int, add_special_tokens: bool = True) -> Ids:
     field, prompt = row
     if isinstance(prompt, str):
-        return (await services.encoder.encode(prompt, limit=limit, add_special_tokens=add_special_tokens)).ids
+        return (
+            await services.model.encoder.encode(prompt, limit=limit, add_special_tokens=add_special_tokens)
+        ).ids
 
     if isinstance(prompt, np.ndarray):
-        return check_token_ids(prompt, services.vocab_size, field)
+        return check_token_ids(prompt, services.model.limits.vocab_size, field)
 
     def check() -> Ids:
         if not all(
             set(map(type, prompt[at : at + SLICE_IDS])) == {int} for at in range(0, len(prompt), SLICE_IDS)
         ):
             raise InvalidRequest(f"{field}: {_MIXED}")
-        return check_token_ids(prompt, services.vocab_size, field)
+        return check_token_ids(prompt, services.model.limits.vocab_size, field)
 
     return await by_size(8 * len(prompt), check)
 
@@ -77,7 +79,7 @@ async def prompts_to_ids(services: Services, exchange: Exchange, rows: list[Row]
     record.lap("render")
     prompts = []
     for row in rows:
-        prompts.append(await to_ids(services, row, limit=services.max_prompt_tokens))
+        prompts.append(await to_ids(services, row, limit=services.model.limits.max_prompt_tokens))
         if len(rows) > 1:
             await anyio.lowlevel.checkpoint()  # many small prompts are one large job
     record.lap("tokenize")

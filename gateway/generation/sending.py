@@ -43,7 +43,7 @@ class Writer(Protocol):
 
 
 class GeneratedResponse:
-    """The response of a route that generates: it opens the generation, sends what comes, and closes it."""
+    """The response of a route that generates: it sends what a submitted generation gives."""
 
     def __init__(
         self, generation: Generation, writer: Writer, settings: GatewaySettings, *, stream: bool
@@ -56,12 +56,10 @@ class GeneratedResponse:
 
     async def __call__(self, exchange: Exchange) -> None:
         try:
-            await self._generation.open()
             await (self._send_stream(exchange) if self._stream else self._send_whole(exchange))
         finally:
             if self._timer:
                 self._timer.cancel()
-            self._generation.close()
 
     async def _send_whole(self, exchange: Exchange) -> None:
         generation = self._generation

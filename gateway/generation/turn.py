@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 from gateway.errors import EmptyReply, RequestError, UnfinishedCall
 from gateway.generation import loops
@@ -11,8 +11,13 @@ from gateway.reply.events import Event
 from gateway.reply.reader import Reader
 from scheduler_bridge.protocol import Finish, Ids, Logprobs, Submit
 
-if TYPE_CHECKING:
-    from gateway.generation.generation import Generation
+
+class Resumer(Protocol):
+    """The part of a `Generation` that a choice uses."""
+
+    def resume(self, choice: Choice) -> None: ...
+
+    def fail(self, error: RequestError) -> None: ...
 
 
 class TurnRules(NamedTuple):
@@ -42,12 +47,12 @@ class TurnChoice(Choice):
         *,
         keep_stop: bool,
         rules: TurnRules,
-        generation: "Generation",
+        generation: Resumer,
     ) -> None:
         super().__init__(index, request, prompt_ids, reader, keep_stop=keep_stop)
         self._rules = rules
         # Weak, or the prompt's ids would outlive the request until the garbage collector came by.
-        self._generation: Generation = weakref.proxy(generation)
+        self._generation: Resumer = weakref.proxy(generation)
         self._closes_loops = rules.closes_loops and not request.sampling.ignore_eos
         self._plan_check()
 

@@ -6,7 +6,7 @@ from itertools import zip_longest
 import msgspec
 
 from gateway.admission.decoding import mend_surrogates
-from gateway.history.memory import CachedRequest
+from gateway.history.cache import CachedRequest
 from gateway.history.spans import common_length
 from gateway.observe.record import Divergence
 

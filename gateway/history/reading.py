@@ -10,6 +10,7 @@ from gateway.admission.decoding import JsonBytes, decode_body
 from gateway.admission.values import Values
 from gateway.conversation.request import ConversationRequest
 from gateway.conversation.turns import Conversation, Setup, Turn
+from gateway.history.known import Known
 from gateway.prompt.interface import Checkpoint, Prompt
 from gateway.tokens.segments import Segments
 from scheduler_bridge.protocol import Ids
@@ -22,9 +23,19 @@ def _decoder(kind: type[R]) -> Callable[[JsonBytes], R]:
     return msgspec.json.Decoder(kind).decode
 
 
-def parse(kind: type[R], body: bytes) -> tuple[R, bytes]:
+def split(kind: type[R], body: bytes) -> tuple[R, bytes]:
     """The request, whose messages are still undecoded, and the bytes that they are views of."""
     return decode_body(_decoder(kind), body)
+
+
+class Parsed(NamedTuple, Generic[R]):
+    request: R  # if resumed, it lacks the known messages
+    body: bytes  # as it was sent
+    source: bytes  # what `request` was decoded from: the body, perhaps mended, less the known messages
+    setup: Setup
+    setup_json: bytes
+    values: Values | None  # of all messages, known ones too; None if there was no need to count
+    known: Known | None
 
 
 class NewHead(NamedTuple):
@@ -38,12 +49,8 @@ class Reading(Generic[R]):
     ending: Prompt  # the last part, which says how the reply begins
     continue_final: bool
 
-    def __init__(
-        self, request: R, source: bytes, setup: Setup, setup_json: bytes, values: Values | None
-    ) -> None:
-        self.request, self.source, self.setup = request, source, setup
-        self.values = values  # of all messages, known ones too; None if there was no need to count
-        self.setup_json = setup_json
+    def __init__(self, parsed: Parsed[R]) -> None:
+        self.parsed = parsed
         self.known_ids: Ids | None = None  # of a beginning that was not rendered
         self.new_head: NewHead | None = None
         self.opening: list[Turn] = []  # the turns, at least up to the first assistant's
@@ -68,7 +75,7 @@ class Reading(Generic[R]):
 
     def checkpoints(self) -> Iterator[tuple[int, int, Hashable]]:
         """For each between two messages: the next message, the next control token, and the state."""
-        origins = [*self._origins, len(self.request.items())]
+        origins = [*self._origins, len(self.parsed.request.items())]
         for turns, controls, points in self._checkpoints:
             for point in points:
                 if point.turn and origins[turns + point.turn - 1] < (item := origins[turns + point.turn]):

@@ -1,7 +1,7 @@
 """Resuming a conversation where its last request ended.
 
 An agent's next body repeats its last one, up to the newest messages. `find` compares the body with a
-remembered entry, and picks the last mark that it repeats. `read_rest` cuts the messages before that mark
+remembered entry, and picks the last mark that it repeats. `parse_rest` cuts the messages before that mark
 out. What is left is a small, valid request, which goes through the same parser and renderer as any other.
 If anything is amiss with it, errors included, the whole body is read instead, so a resumed request cannot
 differ from a cold one. `remember` then makes the entry that the turn after this one will find.
@@ -16,36 +16,20 @@ from xxhash import xxh3_64_intdigest
 
 from gateway.admission.values import CONVERSATION_LIMIT, Values, count_values
 from gateway.conversation.turns import Assistant, Defaults, ToolCall, Turn, User
+from gateway.history.cache import CachedRequest, HistoryCache, ResumePoint, hash_messages, hashes_within
 from gateway.history.divergence import find_divergence
-from gateway.history.heads import Heads
-from gateway.history.memory import CachedRequest, HistoryCache, ResumePoint, hash_messages, hashes_within
-from gateway.history.reading import R, Reading, parse
+from gateway.history.known import Known, Resumption, Sent
+from gateway.history.reading import Parsed, R, Reading, split
 from gateway.history.spans import SEPARATOR, common_length, item_ends, offset_in
 from gateway.observe.record import Divergence
-from gateway.prompt.resumable import ResumableTemplate
-from gateway.tokens.segments import Segments
 from scheduler_bridge.prompt_buffer import PromptBuffer
 from scheduler_bridge.protocol import Ids
-
-
-class Sent(NamedTuple):
-    """A body, as the memory of conversations sees it."""
-
-    body: bytes
-    start: int  # where its first message seems to be
-    scope: str  # the key, the API and the tokenizer's path; only an entry of the same scope is found
-
-
-class Resumption(NamedTuple):
-    entry: CachedRequest
-    mark: int  # an index into its marks
-    cut: int  # how many bytes of messages are left out
 
 
 class Tokens(NamedTuple):
     ids: Ids  # of the whole prompt
     control_offsets: list[int]  # of what was rendered, counted from the end of the known ids
-    lineage: PromptBuffer | None = None
+    buffer: PromptBuffer | None = None
 
 
 def find(memory: HistoryCache, sent: Sent) -> Resumption | None:
@@ -65,11 +49,10 @@ def find(memory: HistoryCache, sent: Sent) -> Resumption | None:
     return None
 
 
-def read_rest(
-    kind: type[R], sent: Sent, at: Resumption, template: ResumableTemplate, defaults: Defaults, heads: Heads
-) -> tuple[Reading[R], Segments] | None:
-    """Parse and render what follows the mark. None if the whole body must be read."""
-    (body, start, scope), (entry, index, cut) = sent, at
+def parse_rest(kind: type[R], known: Known, defaults: Defaults) -> Parsed[R] | None:
+    """Parse what follows the resume point. None if the whole body must be read."""
+    assert known.sent and known.at and known.heads
+    (body, start, scope), (entry, _, cut) = known.sent, known.at
     rest = body[:start] + body[start + cut :]
     size = len(rest)
     may_pass_limit = not entry.values.plus(Values(size, size, size)).within(CONVERSATION_LIMIT)
@@ -77,7 +60,7 @@ def read_rest(
         CONVERSATION_LIMIT
     ):
         return None
-    request, rest = parse(kind, rest)
+    request, rest = split(kind, rest)
     items = request.items()
     # Otherwise the cut was in some other array, or a second key of the same name overrides this one.
     if not items or offset_in(rest, items[0]) != start:
@@ -86,23 +69,18 @@ def read_rest(
     if may_pass_limit:
         added = memoryview(rest)[start : offset_in(rest, items[-1]) + len(items[-1])]
         values = entry.values.plus(count_values(added, CONVERSATION_LIMIT))
-    setup, setup_json = heads.read_setup(scope, request, defaults)
+    setup, setup_json = known.heads.read_setup(scope, request, defaults)
     if setup_json != entry.setup_json:
         return None
-    reading = Reading(request, rest, setup, setup_json, values)
-    conversation, _ = next(request.parts(reading.setup))
-    if (prompt := template.resume(conversation, entry.marks[index].state)) is None:
-        return None
-    reading.known_ids = entry.ids[: entry.marks[index].id_offset]
-    return reading, reading.add(conversation, prompt)
+    return Parsed(request, body, rest, setup, setup_json, values, known)
 
 
 def remember(
     memory: HistoryCache, sent: Sent, reading: Reading[R], tokens: Tokens, at: Resumption | None
 ) -> Divergence | None:
     """Keep a request for the next turn. Says how it differs from the last one, unless it extends that."""
-    items = reading.request.items()
-    if not at and not (items and offset_in(reading.source, items[0]) == sent.start):
+    items = reading.parsed.request.items()
+    if not at and not (items and offset_in(reading.parsed.source, items[0]) == sent.start):
         return None
     entry = _entry(sent, reading, tokens, at)
     if not entry.marks:
@@ -122,9 +100,9 @@ def remember(
 
 def _entry(sent: Sent, reading: Reading[R], tokens: Tokens, at: Resumption | None) -> CachedRequest:
     cut = at.cut if at else 0
-    ends = item_ends(reading.source, sent.start, reading.request.items(), base=cut)
+    ends = item_ends(reading.parsed.source, sent.start, reading.parsed.request.items(), base=cut)
     items = memoryview(sent.body)[sent.start : sent.start + ends[-1]]
-    values = reading.values or count_values(items[cut:], CONVERSATION_LIMIT)
+    values = reading.parsed.values or count_values(items[cut:], CONVERSATION_LIMIT)
     if at:
         parent = at.entry
         marks = parent.marks[: at.mark + 1]
@@ -132,10 +110,10 @@ def _entry(sent: Sent, reading: Reading[R], tokens: Tokens, at: Resumption | Non
         hashes = parent.hashes[: hashes_within(parent.ends[known_items - 1])]
         ends, setup_json = parent.ends[:known_items] + ends, parent.setup_json
         names = parent.names if at.mark else (parent.names[0], *_names(sent.scope, reading.opening)[1:])
-        values = reading.values or parent.values.plus(values)
+        values = reading.parsed.values or parent.values.plus(values)
     else:
         marks, known_items, hashes = [], 0, []
-        setup_json, names = reading.setup_json, _names(sent.scope, reading.opening)
+        setup_json, names = reading.parsed.setup_json, _names(sent.scope, reading.opening)
     known_ids = 0 if reading.known_ids is None else len(reading.known_ids)
     marks += [
         ResumePoint(known_items + item, known_ids + tokens.control_offsets[control], state)
@@ -143,7 +121,7 @@ def _entry(sent: Sent, reading: Reading[R], tokens: Tokens, at: Resumption | Non
     ]
     hashes += list(hash_messages(sent.scope, items, hashes))
     return CachedRequest(
-        sent.scope, items, hashes, ends, marks, tokens.ids, tokens.lineage, setup_json, values, names
+        sent.scope, items, hashes, ends, marks, tokens.ids, tokens.buffer, setup_json, values, names
     )
 
 

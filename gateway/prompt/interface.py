@@ -36,6 +36,7 @@ class Prompt(Struct, frozen=True):
 class Template(Protocol):
     name: str
     default_thinking: bool
+    may_open_reasoning: bool  # the model may write `<think>` itself, where the prompt has not
     calls: CallFormat  # how the model writes tool calls
 
     def render(self, conversation: Conversation) -> Prompt: ...

@@ -57,6 +57,7 @@ class JinjaTemplate:
     """Renders a conversation with a Jinja template, and learns what that can do by rendering samples."""
 
     name = "jinja"
+    may_open_reasoning = True
 
     def __init__(self, sources: dict[str, str], tokenizer_config: Json) -> None:
         environment = ImmutableSandboxedEnvironment(

@@ -1,4 +1,3 @@
-import asyncio
 import json
 
 from gateway.api.chat.request import ChatRequest
@@ -6,9 +5,13 @@ from gateway.api.messages.request import MessagesRequest
 from gateway.api.responses.request import ResponsesRequest
 from gateway.conversation.turns import Defaults
 from gateway.errors import RequestError
-from gateway.history.compiler import Compiler
-from gateway.history.memory import HistoryCache
+from gateway.history.cache import HistoryCache
 from gateway.observe.record import Record
+from gateway.preprocess.parse import parse
+from gateway.preprocess.preprocessor import Preprocessor
+from gateway.preprocess.render import render
+from gateway.preprocess.resume import remember, resume
+from gateway.preprocess.tokenize import tokenize
 from gateway.prompt.template import load_template
 from gateway.tokens.shadow import Shadow
 from loadtest.v4_folder import v4_folder
@@ -29,7 +32,9 @@ class Gateway:
     def __init__(self, encoder, dialect="v4", max_bytes=2**26, shadow=NO_SHADOW):
         self.memory = HistoryCache(max_bytes)
         self.template = load_template(FILES, dialect)
-        self._compiler = Compiler(self.template, Defaults(thinking=True), encoder, self.memory, shadow)
+        self._preprocessor = Preprocessor(
+            self.template, Defaults(thinking=True), encoder, self.memory, shadow
+        )
         self.record = None
 
     async def send(self, body, path="/v1/chat/completions", owner="a", limit=2**20):
@@ -37,12 +42,19 @@ class Gateway:
         data = body if isinstance(body, bytes) else json.dumps(body).encode()
         self.record = Record("test")
         try:
-            got = await self._compiler.compile(
-                KINDS[path], data, self.record, owner=owner, limit=limit, remember=True
+            model, kind = self._preprocessor, KINDS[path]
+            parsed = await parse(model, kind, data, resume(model, kind, data, owner))
+            got = await tokenize(model, render(model, parsed), self.record, limit)
+            remember(model, got, self.record)
+            ending = got.reading.ending
+            options = (
+                got.setup,
+                got.request.sampling(),
+                got.request.stream,
+                ending.in_reasoning,
+                ending.in_block,
             )
-            await asyncio.sleep(0)  # it is remembered on the loop's next turn
-            options = got.setup, got.request.sampling(), got.request.stream, got.in_reasoning, got.in_block
-            options += (got.continue_final,)
+            options += (got.reading.continue_final,)
         except RequestError as error:
             return type(error), str(error)
         return got.ids.tolist(), options

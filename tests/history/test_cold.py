@@ -7,9 +7,9 @@ import random
 import pytest
 
 from gateway.errors import PromptTooLong
-from gateway.history import cold, compiler
 from gateway.history.heads import Heads
 from gateway.history.reading import Reading
+from gateway.preprocess import render, resume, tokenize
 from gateway.tokens.backends import JOINT
 from gateway.tokens.shadow import Shadow
 from loadtest.speed.bodies import as_messages, as_responses
@@ -40,12 +40,14 @@ def parts(monkeypatch):
 def both_ways(monkeypatch):
     async def send(gateway, *request, part_bytes=None, **options):
         with monkeypatch.context() as patch:
-            patch.setattr(compiler, "MIN_REMEMBERED_BYTES", 2**40)
+            usual = tokenize.MIN_PARTED_BYTES
+            patch.setattr(resume, "MIN_REMEMBERED_BYTES", 2**40)
+            patch.setattr(tokenize, "MIN_PARTED_BYTES", 2**40)
             plain = await gateway.send(*request, **options)
-            patch.setattr(compiler, "MIN_REMEMBERED_BYTES", 0)
+            patch.setattr(resume, "MIN_REMEMBERED_BYTES", 0)
+            patch.setattr(tokenize, "MIN_PARTED_BYTES", 0 if part_bytes else usual)
             if part_bytes:
-                patch.setattr(compiler, "MIN_PARTED_BYTES", 0)
-                patch.setattr(cold, "MAX_PART_BYTES", part_bytes)
+                patch.setattr(render, "MAX_PART_BYTES", part_bytes)
             assert await gateway.send(*request, **options) == plain
         return plain
 
@@ -76,7 +78,7 @@ async def test_disorderly_histories_in_parts(encoder, both_ways, parts, dialect,
 @pytest.mark.parametrize("path", KINDS)
 @pytest.mark.parametrize("dialect", DIALECTS)
 async def test_disorderly_first_turns(encoder, both_ways, monkeypatch, dialect, path):
-    monkeypatch.setattr(cold, "MIN_HEAD_BYTES", 0)
+    monkeypatch.setattr(render, "MIN_HEAD_BYTES", 0)
     monkeypatch.setattr("gateway.history.heads.MIN_TOOLS_BYTES", 0)
     rng, gateway, resumed = random.Random(f"{dialect}{path}"), Gateway(encoder, dialect), 0
     for step in range(150):

@@ -4,8 +4,9 @@ import threading
 import pytest
 
 from gateway.errors import BodyTooLarge, InvalidRequest
-from gateway.history import cold, compiler, resuming
+from gateway.history import resuming
 from gateway.observe.record import Divergence
+from gateway.preprocess import parse
 from gateway.tokens.shadow import Shadow
 from loadtest.workload import agent_body, next_turn
 from tests.history.support import Gateway
@@ -112,8 +113,8 @@ async def test_limit_on_unbroken_text_counts_the_known_messages_too(encoder):
 
 async def test_limit_on_json_values_counts_the_known_messages_too(encoder, monkeypatch):
     gateway, body = Gateway(encoder), BODY
-    limit = compiler.CONVERSATION_LIMIT._replace(containers=260)
-    for module in (cold, compiler, resuming):
+    limit = parse.CONVERSATION_LIMIT._replace(containers=260)
+    for module in (parse, resuming):
         monkeypatch.setattr(module, "CONVERSATION_LIMIT", limit)
     for seed in range(30):
         body = next_turn(body, chars=800, seed=seed)

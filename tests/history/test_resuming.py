@@ -6,15 +6,16 @@ import random
 
 import pytest
 
-from gateway.history import compiler, memory
+from gateway.history import cache
+from gateway.preprocess import resume
 from tests.history.support import KINDS, Gateway
 from tests.prompt import conversations as make
 
 
 @pytest.fixture(autouse=True)
 def remember_tiny_bodies(monkeypatch):
-    monkeypatch.setattr(compiler, "MIN_REMEMBERED_BYTES", 0)
-    monkeypatch.setattr(memory, "POSITIONS", memory.positions(8))
+    monkeypatch.setattr(resume, "MIN_REMEMBERED_BYTES", 0)
+    monkeypatch.setattr(cache, "POSITIONS", cache.positions(8))
 
 
 def ordinary_turn(rng, path):

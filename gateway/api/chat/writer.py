@@ -4,8 +4,7 @@ from typing import Any
 
 from msgspec import Raw
 
-from gateway.api.chat.request import StreamOptions
-from gateway.api.chunks import ChunkWriter
+from gateway.api.chunks import ChunkWriter, StreamOptions
 from gateway.generation.choice import Choice, parts
 from gateway.generation.generation import Generation
 from gateway.http.exchange import to_json

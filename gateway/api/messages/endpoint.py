@@ -2,19 +2,18 @@
 
 from gateway.api.messages.request import MessagesRequest
 from gateway.api.messages.writer import MessagesWriter
-from gateway.api.pipeline import compile_to_generate, compile_to_inspect, new_generation
+from gateway.api.pipeline import generate, prompt_ids
 from gateway.generation.sending import GeneratedResponse
 from gateway.http.exchange import BufferedResponse, Exchange, Response, to_json
 from gateway.services import Services
 
 
 async def messages(services: Services, exchange: Exchange) -> Response:
-    compiled = await compile_to_generate(services, exchange, MessagesRequest)
-    generation = await new_generation(services, exchange, compiled)
-    writer = MessagesWriter(generation, services.model_name)
-    return GeneratedResponse(generation, writer, services.settings, stream=bool(compiled.request.stream))
+    prompt, generation = await generate(services, exchange, MessagesRequest)
+    writer = MessagesWriter(generation, services.model.name)
+    return GeneratedResponse(generation, writer, services.settings, stream=bool(prompt.request.stream))
 
 
 async def count_tokens(services: Services, exchange: Exchange) -> Response:
-    compiled = await compile_to_inspect(services, exchange, MessagesRequest)
-    return BufferedResponse(to_json({"input_tokens": len(compiled.ids)}))
+    ids = await prompt_ids(services, exchange, MessagesRequest)
+    return BufferedResponse(to_json({"input_tokens": len(ids)}))

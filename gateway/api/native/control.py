@@ -28,7 +28,7 @@ async def abort_request(services: Services, exchange: Exchange) -> Response:
             "rid: needs 1 to 256 characters; or set abort_all to end all of your own requests"
         )
     label = None if request.abort_all else request.rid
-    aborted = sum(await services.fleet.call("abort", owner=exchange.key.name, label=label))
+    aborted = sum(await services.model.fleet.call("abort", owner=exchange.key.name, label=label))
     if label and not aborted:
         raise NotFound("rid: none of your running requests has it")
     return BufferedResponse(to_json({"aborted": aborted}))
@@ -37,7 +37,7 @@ async def abort_request(services: Services, exchange: Exchange) -> Response:
 async def flush_cache(services: Services, exchange: Exchange) -> Response:
     if not exchange.key.admin:
         raise Forbidden("only an admin key may flush the cache")
-    if not all(await services.fleet.call("flush_cache")):
+    if not all(await services.model.fleet.call("flush_cache")):
         raise InvalidRequest(
             "the cache was not flushed, because requests are running; try again when they end"
         )
@@ -45,7 +45,7 @@ async def flush_cache(services: Services, exchange: Exchange) -> Response:
 
 
 async def model_info(services: Services, exchange: Exchange) -> Response:
-    config = services.files.config
+    config = services.model.files.config
     return BufferedResponse(
         to_json(
             {
@@ -53,24 +53,24 @@ async def model_info(services: Services, exchange: Exchange) -> Response:
                 "is_generation": True,
                 "model_type": config.get("model_type"),
                 "architectures": config.get("architectures"),
-                "vocab_size": services.vocab_size,
+                "vocab_size": services.model.limits.vocab_size,
             }
         )
     )
 
 
 async def server_info(services: Services, exchange: Exchange) -> Response:
-    info = services.fleet.info
+    info = services.model.fleet.info
     return BufferedResponse(
         to_json(
             {
                 **_names(services),
                 "version": version("forebay"),
-                "tokenizer_backend": services.encoder.path,
-                "max_req_input_len": services.max_prompt_tokens,
+                "tokenizer_backend": services.model.encoder.path,
+                "max_req_input_len": services.model.limits.max_prompt_tokens,
                 "engine": info and info.engine,
                 "cuda_graph_prefill_max_context": info and info.graph_max_context,
-                "schedulers": [_scheduler(link) for link in services.fleet.links],
+                "schedulers": [_scheduler(link) for link in services.model.fleet.links],
             }
         )
     )
@@ -80,9 +80,9 @@ def _names(services: Services) -> dict[str, Any]:
     return {
         "model_path": services.settings.model,
         "tokenizer_path": services.settings.model,
-        "served_model_name": services.model_name,
-        "dialect": services.template.name,
-        "context_length": services.context_length,
+        "served_model_name": services.model.name,
+        "dialect": services.model.template.name,
+        "context_length": services.model.limits.context_length,
     }
 
 

@@ -3,8 +3,8 @@
 from gateway.admission.token_ids import decoder_with_arrays
 from gateway.api.native.request import GenerateRequest
 from gateway.api.native.writer import GenerateWriter
+from gateway.api.submitting import submit
 from gateway.api.token_lists import is_batch, prompts_to_ids, read_request, rows_of
-from gateway.generation.generation import Generation
 from gateway.generation.sending import GeneratedResponse
 from gateway.http.exchange import Exchange, Response
 from gateway.services import Services
@@ -22,7 +22,8 @@ async def generate(services: Services, exchange: Exchange) -> Response:
     named = [(where, ids) for (where, _), ids in zip(rows, encoded, strict=True)]
     default_max_tokens = services.settings.max_output_tokens or DEFAULT_MAX_NEW_TOKENS
     asks = await by_size(len(exchange.body), lambda: request.asks(named, batch, default_max_tokens))
-    generation = Generation(services, exchange, asks)
-    vocabulary = services.vocabulary if request.return_text_in_logprobs else None
+    generation = services.model.new_generation(exchange.key, asks)
+    vocabulary = services.model.vocabulary if request.return_text_in_logprobs else None
     writer = GenerateWriter(generation, vocabulary, as_list=batch or len(generation.choices) > 1)
+    await submit(services, exchange, generation)
     return GeneratedResponse(generation, writer, services.settings, stream=bool(request.stream))

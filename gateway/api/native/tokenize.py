@@ -39,7 +39,7 @@ async def tokenize(services: Services, exchange: Exchange) -> Response:
             if is_batch(prompts)
             else {"tokens": tokens[0], "count": counts[0]}
         )
-        return to_json({**answer, "max_model_len": services.context_length})
+        return to_json({**answer, "max_model_len": services.model.limits.context_length})
 
     return BufferedResponse(await by_size(len(exchange.body), write))
 
@@ -50,14 +50,14 @@ async def detokenize(services: Services, exchange: Exchange) -> Response:
     rows = await _ids(services, prompts, "tokens", add_special_tokens=False)
 
     def write() -> bytes:
-        texts = [services.vocabulary.decode(ids.tolist(), request.skip_special_tokens) for ids in rows]
+        texts = [services.model.vocabulary.decode(ids.tolist(), request.skip_special_tokens) for ids in rows]
         return to_json({"text": texts if is_batch(prompts) else texts[0]})
 
     return BufferedResponse(await by_size(len(exchange.body), write))
 
 
 async def _ids(services: Services, prompts: Prompts, field: str, add_special_tokens: bool) -> list[Ids]:
-    rows, limit = [], services.max_counted_tokens
+    rows, limit = [], services.model.limits.max_counted_tokens
     for row in rows_of(prompts, field):
         rows.append(await to_ids(services, row, limit=limit, add_special_tokens=add_special_tokens))
         await anyio.lowlevel.checkpoint()

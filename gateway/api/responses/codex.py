@@ -13,6 +13,7 @@ from gateway.api.responses.writer import Envelope, ResponsesWriter, usage_body
 from gateway.conversation.turns import Assistant, Defaults
 from gateway.errors import PromptTooLong, UnfinishedCall
 from gateway.generation.generation import Generation, Usage
+from gateway.generation.limits import TokenLimits
 from gateway.http.exchange import EVENT_STREAM, BufferedResponse, Exchange
 from gateway.threads import by_size
 from scheduler_bridge.client.fleet import new_wire_id
@@ -34,11 +35,10 @@ def request_kind(exchange: Exchange) -> str:
         return ""
 
 
-def check_room_for_summary(prompt_tokens: int, context_length: int) -> None:
+def max_tokens_to_summarize(limits: TokenLimits) -> int:
     """Codex drops items only until its request to compact is accepted, and fails if the summary is cut."""
-    maximum = context_length - min(SUMMARY_TOKENS, context_length // 8)
-    if prompt_tokens > maximum:
-        raise PromptTooLong(prompt_tokens, maximum)
+    room = min(SUMMARY_TOKENS, limits.context_length // 8)
+    return min(limits.context_length - room, limits.max_prompt_tokens)
 
 
 async def ask_to_compact(exchange: Exchange, error: PromptTooLong, model: str) -> BufferedResponse | None:

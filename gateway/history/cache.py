@@ -53,7 +53,7 @@ class CachedRequest(Struct, frozen=True, eq=False):
     ends: list[int]  # of each message in `items`
     marks: list[ResumePoint]
     ids: Ids
-    lineage: PromptBuffer | None  # which holds `ids`, from a conversation's second turn on
+    buffer: PromptBuffer | None  # which holds `ids`, from a conversation's second turn on
     setup_json: bytes
     values: Values  # at least as many as `items` has
     names: tuple[int, ...]  # digests by which the conversation is recognised after an early edit
@@ -114,7 +114,7 @@ class HistoryCache:
 
     def add(self, entry: CachedRequest, body_bytes: int) -> None:
         keys = [*entry.hashes, *entry.names, *(key for _, key in _guess_keys(entry.scope, entry.items))]
-        size = body_bytes + (entry.lineage or entry.ids).nbytes + len(entry.setup_json)
+        size = body_bytes + (entry.buffer or entry.ids).nbytes + len(entry.setup_json)
         size += len(entry.ends) * ITEM_BYTES + len(entry.marks) * MARK_BYTES + len(keys) * KEY_BYTES
         if size > self._max_entry_bytes:
             return

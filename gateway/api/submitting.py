@@ -1,0 +1,41 @@
+"""Handing a generation to the schedulers, and taking it back when its request ends."""
+
+from functools import partial
+
+from gateway.generation.generation import Generation
+from gateway.http.exchange import Exchange
+from gateway.observe.record import Record
+from gateway.services import Services
+
+# The first group that a request has names its conversation. Subagents differ in the later headers.
+CONVERSATION_HEADERS = (
+    (b"x-claude-code-session-id", b"x-claude-code-agent-id"),
+    (b"thread-id",),
+    (b"x-session-affinity",),
+    (b"x-session-id",),
+    (b"session-id",),
+)
+
+
+async def submit(services: Services, exchange: Exchange, generation: Generation) -> None:
+    """Await the schedulers' verdict. It comes before the response's headers, so a refusal has a status."""
+    services.generations.add(generation)
+    exchange.at_end(partial(_close, services, generation, exchange.record))
+    await generation.submit(_conversation_name(exchange))
+    for choice in generation.first_choices:
+        services.metrics.count_prompt(len(choice.prompt_ids))
+    exchange.record.lap("admit")
+
+
+def _close(services: Services, generation: Generation, record: Record) -> None:
+    services.generations.discard(generation)
+    generation.close()
+    if generation.is_accepted:
+        generation.describe(record)
+
+
+def _conversation_name(exchange: Exchange) -> str | None:
+    for names in CONVERSATION_HEADERS:
+        if names[0] in exchange.headers:
+            return "/".join([exchange.header(name)[:128] for name in names]) or None
+    return None

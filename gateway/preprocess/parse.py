@@ -1,0 +1,37 @@
+"""A body to a request and its setup: system text, tools and options. Messages are decoded as they render."""
+
+from contextlib import suppress
+from functools import partial
+
+from gateway.admission.values import CONVERSATION_LIMIT, count_values
+from gateway.errors import RequestError
+from gateway.history import resuming
+from gateway.history.heads import read_setup
+from gateway.history.known import Known
+from gateway.history.reading import Parsed, R, split
+from gateway.preprocess.preprocessor import Preprocessor
+from gateway.threads import by_size
+
+# Messages are only skipped over here, which costs a fraction of decoding and rendering them.
+SKIPPING_SPEEDUP = 4
+
+
+async def parse(model: Preprocessor, kind: type[R], body: bytes, known: Known | None) -> Parsed[R]:
+    """The result lacks the messages that are known. If anything is amiss with the rest, it has them all."""
+    if known and known.at:
+        parse_rest = partial(resuming.parse_rest, kind, known, model.defaults)
+        with suppress(RequestError):
+            if parsed := await by_size((len(body) - known.at.cut) // SKIPPING_SPEEDUP, parse_rest):
+                return parsed
+        known = known.skipping_less()
+    return await by_size(len(body) // SKIPPING_SPEEDUP, partial(parse_whole, model, kind, body, known))
+
+
+def parse_whole(model: Preprocessor, kind: type[R], body: bytes, known: Known | None = None) -> Parsed[R]:
+    values = count_values(body, CONVERSATION_LIMIT) if len(body) > min(CONVERSATION_LIMIT) else None
+    request, source = split(kind, body)
+    if known and known.heads:
+        setup, setup_json = known.heads.read_setup(known.scope, request, model.defaults)
+    else:
+        setup, setup_json = read_setup(request, model.defaults)
+    return Parsed(request, body, source, setup, setup_json, values, known)

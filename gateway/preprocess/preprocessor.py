@@ -1,0 +1,22 @@
+"""What the steps need to know of a model."""
+
+from gateway.conversation.turns import Defaults
+from gateway.history.cache import HistoryCache
+from gateway.prompt.interface import Template
+from gateway.prompt.resumable import ResumableTemplate
+from gateway.tokens.encoder import Encoder
+from gateway.tokens.shadow import Shadow
+
+
+class Preprocessor:
+    def __init__(
+        self, template: Template, defaults: Defaults, encoder: Encoder, history: HistoryCache, shadow: Shadow
+    ) -> None:
+        self.template, self.defaults, self.encoder = template, defaults, encoder
+        self.history, self.shadow = history, shadow
+        # The same template, if it can render a prompt from the middle on. A Jinja template cannot.
+        self.resumable = template if isinstance(template, ResumableTemplate) else None
+        self.resumes = self.resumable is not None and history.max_bytes > 0
+
+    def stop_resuming(self) -> None:
+        self.resumes = False

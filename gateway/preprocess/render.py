@@ -1,0 +1,112 @@
+"""A parsed request to its prompt's text, less any beginning whose ids are known.
+
+A next turn is rendered from the point where it resumes. A conversation's first turns are rendered after their
+head, the system text and tools, if that is known.
+
+A long body of which nothing is known is rendered in parts, divided just before an assistant's turn. Each part
+resumes from the last checkpoint of the one before, just as a next turn would. The encoder takes each part as
+it comes (`tokens/parallel.py`), so that decoding and rendering overlap with encoding. Messages are decoded in
+order, so the first error is the one that a whole read meets.
+"""
+
+import time
+from collections.abc import Iterator
+from typing import Generic
+
+import msgspec
+
+from gateway.conversation.turns import Assistant, Conversation, User
+from gateway.history.reading import NewHead, Parsed, R, Reading
+from gateway.preprocess.parse import parse_whole
+from gateway.preprocess.preprocessor import Preprocessor
+from gateway.prompt.interface import Prompt
+from gateway.prompt.resumable import ResumableTemplate
+from gateway.tokens.segments import Segments
+
+# Each part costs about 50 µs. Small ones set the second thread to work sooner, and leave it idle less.
+PARTS, MIN_PART_BYTES, MAX_PART_BYTES = 16, 40 * 1024, 160 * 1024
+# Claude Code moves `cache_control` off its first message, so the turns just after the first are cold too.
+MAX_REPLIES_AFTER_HEAD = 2
+MIN_HEAD_BYTES = 2048  # a shorter one is encoded faster than it is looked up
+
+
+class CannotResume(Exception):
+    """What follows a known beginning cannot be read without it."""
+
+
+def render(model: Preprocessor, parsed: Parsed[R]) -> "Rendering[R]":
+    """Lazy: the text is made as the tokenizer asks for it, on the tokenizer's threads if there is much."""
+    return Rendering(model, parsed)
+
+
+def render_plainly(model: Preprocessor, kind: type[R], body: bytes) -> Prompt:
+    """With no shortcut, for showing a prompt and for the shadow check. Blocks."""
+    parsed = parse_whole(model, kind, body)
+    conversation, _ = next(parsed.request.parts(parsed.setup))
+    return model.template.render(conversation)
+
+
+class Rendering(Generic[R]):
+    """One request's prompt, whole or in parts. `reading` is complete once all of it has been made."""
+
+    reading: Reading[R]
+
+    def __init__(self, model: Preprocessor, parsed: Parsed[R]) -> None:
+        self.parsed = parsed
+        self.resumption = parsed.known.at if parsed.known else None
+        self.skips_a_beginning = self.resumption is not None
+        self.rendering_s = 0.0  # spent in `parts`
+        self._model = model
+
+    def whole(self) -> Segments | str:
+        if self._model.resumable and self.parsed.known:
+            return Segments.join(self._render(self._model.resumable, None))
+        conversation, _ = next(self.parsed.request.parts(self.parsed.setup))
+        self.reading = reading = Reading(self.parsed)
+        reading.ending = self._model.template.render(conversation)
+        reading.continue_final = conversation.continue_final
+        return reading.ending.content
+
+    def parts(self, template: ResumableTemplate) -> Iterator[Segments]:
+        part_bytes = min(max(len(self.parsed.body) // PARTS, MIN_PART_BYTES), MAX_PART_BYTES)
+        began = time.perf_counter()
+        for part in self._render(template, part_bytes if template.only_appends(self.parsed.setup) else None):
+            self.rendering_s += time.perf_counter() - began
+            yield part
+            began = time.perf_counter()
+
+    def _render(self, template: ResumableTemplate, part_bytes: int | None) -> Iterator[Segments]:
+        self.reading = reading = Reading(self.parsed)
+        known, parts = self.parsed.known, self.parsed.request.parts(self.parsed.setup, part_bytes)
+        part, is_last = next(parts)
+        if at := self.resumption:
+            point = at.entry.marks[at.mark]
+            if (rest := template.resume(part, point.state)) is None:
+                raise CannotResume
+            reading.known_ids = at.entry.ids[: point.id_offset]
+            yield reading.add(part, rest)
+        elif known and known.heads and is_last and (head_source := self._head_source(template, part)):
+            reading.known_ids = known.heads.ids(known.scope, head_source)
+            self.skips_a_beginning = reading.known_ids is not None
+            if not self.skips_a_beginning:
+                head = template.render_head(part)
+                reading.controls = len(head.controls)
+                reading.new_head = NewHead(head_source, reading.controls)
+                yield head
+            yield reading.add(part, template.render_after_head(part))
+        else:
+            yield reading.add(part, template.render(part), is_last=is_last)
+            for part, is_last in parts:
+                prompt = template.resume(part, reading.ending.checkpoints[-1].state)
+                assert prompt  # the template only appends
+                yield reading.add(part, prompt, is_last=is_last)
+
+    def _head_source(self, template: ResumableTemplate, conversation: Conversation) -> bytes | None:
+        """All that the head is rendered from. None unless it is worth keeping, and a user's text follows."""
+        turns, count = conversation.turns, template.head_turns(conversation)
+        if count == len(turns) or not isinstance(turns[count], User):
+            return None
+        if sum(isinstance(turn, Assistant) for turn in turns) > MAX_REPLIES_AFTER_HEAD:
+            return None
+        source = self.parsed.setup_json + msgspec.msgpack.encode(turns[:count])
+        return source if len(source) >= MIN_HEAD_BYTES else None

@@ -1,0 +1,35 @@
+"""Finding the beginning of a body that need not be read again, and keeping the body for the next turn."""
+
+from gateway.conversation.request import ConversationRequest
+from gateway.history import resuming
+from gateway.history.known import Known, Sent
+from gateway.history.reading import R
+from gateway.history.spans import guess_start
+from gateway.observe.record import Record
+from gateway.preprocess.preprocessor import Preprocessor
+from gateway.preprocess.tokenize import TokenizedPrompt
+
+MIN_REMEMBERED_BYTES = 8 * 1024  # a smaller body is read faster than it is looked up
+
+
+def resume(model: Preprocessor, kind: type[ConversationRequest], body: bytes, owner: str) -> Known | None:
+    """None for a body that is neither looked up nor kept. `owner` is the name of the request's key."""
+    if not model.resumes or len(body) < MIN_REMEMBERED_BYTES:
+        return None
+    # With the encoder's path, so that ids from one that has failed a check are never found again.
+    scope = f"{kind.__name__} {model.encoder.path} {owner}"
+    start = guess_start(body, kind.items_field)
+    sent = None if start is None else Sent(body, start, scope)
+    return Known(scope, sent, resuming.find(model.history, sent) if sent else None, model.history.heads)
+
+
+def remember(model: Preprocessor, prompt: TokenizedPrompt[R], record: Record) -> None:
+    """Keep a prompt for the next turn, and record it if it does not extend its conversation's last one."""
+    reading, tokens = prompt.reading, prompt.tokens
+    if (known := reading.parsed.known) is None:
+        return
+    if head := reading.new_head:
+        head_ids = tokens.ids[: tokens.control_offsets[head.controls]]
+        model.history.heads.add_ids(known.scope, head.source, head_ids)
+    if known.sent:
+        record.divergence = resuming.remember(model.history, known.sent, reading, tokens, known.at)

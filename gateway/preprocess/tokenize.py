@@ -1,0 +1,113 @@
+"""A rendered prompt to ids, put after the ids that were known.
+
+Skipping a known beginning must change nothing, not even an error's wording. So on any doubt or error the
+body is parsed and rendered again, skipping less. The shadow check compares samples with a plain read.
+"""
+
+from functools import partial
+from typing import Generic
+
+import numpy as np
+from msgspec import Struct
+
+from gateway.conversation.turns import Setup
+from gateway.errors import RequestError
+from gateway.history.reading import Parsed, R, Reading
+from gateway.history.resuming import Tokens
+from gateway.observe.record import Record
+from gateway.preprocess.parse import parse
+from gateway.preprocess.preprocessor import Preprocessor
+from gateway.preprocess.render import CannotResume, Rendering, render, render_plainly
+from gateway.threads import INLINE_BYTES, by_size
+from gateway.tokens.encoder import Encoded
+from gateway.tokens.parallel import max_counted_chars
+from gateway.tokens.segments import Segments
+from scheduler_bridge.prompt_buffer import PromptBuffer
+from scheduler_bridge.protocol import Ids
+
+MIN_PARTED_BYTES = INLINE_BYTES  # a smaller body is rendered on the loop
+
+
+class TokenizedPrompt(Struct, Generic[R]):
+    request: R  # if resumed, it lacks the known messages
+    setup: Setup
+    ids: Ids
+    reading: Reading[R]
+    tokens: Tokens
+    is_next_turn: bool  # it was resumed at an earlier reply
+    # The number of the buffer that holds `ids`, once that has shown that it grows from turn to turn.
+    buffer_number: int | None
+
+
+async def tokenize(
+    model: Preprocessor, rendering: Rendering[R], record: Record, limit: int
+) -> TokenizedPrompt[R]:
+    """Raises `PromptTooLong` past `limit` tokens."""
+    parsed, at = rendering.parsed, rendering.resumption
+    try:
+        tokens = _after_known_ids(model, rendering, await _encode(model, rendering, record, limit), limit)
+    except (RequestError, CannotResume):
+        if not (parsed.known and rendering.skips_a_beginning):
+            raise
+        parsed = await parse(model, type(parsed.request), parsed.body, parsed.known.skipping_less())
+    else:
+        if rendering.skips_a_beginning:
+            record.resumed = True
+            model.shadow.offer(
+                "history", partial(_equals_plain, model, parsed, tokens.ids), model.stop_resuming
+            )
+        has_grown = at is not None and tokens.buffer is at.entry.buffer
+        number = tokens.buffer.number if tokens.buffer and has_grown else None
+        return TokenizedPrompt(
+            parsed.request, parsed.setup, tokens.ids, rendering.reading, tokens, at is not None, number
+        )
+    return await tokenize(model, render(model, parsed), record, limit)
+
+
+async def _encode(model: Preprocessor, rendering: Rendering[R], record: Record, limit: int) -> Encoded:
+    size = len(rendering.parsed.source)
+    is_long = size >= MIN_PARTED_BYTES and size <= max_counted_chars(limit) and not rendering.resumption
+    if is_long and model.resumable:
+        record.lap("render")
+        if encoded := await model.encoder.encode_parts(rendering.parts(model.resumable), limit=limit):
+            record.lap("tokenize")
+            record.recharge(rendering.rendering_s * 1000, source="tokenize", target="render")  # they overlap
+            return encoded
+    content = await by_size(size, rendering.whole)
+    record.lap("render")
+    encoded = await model.encoder.encode(content, limit=limit)
+    record.lap("tokenize")
+    return encoded
+
+
+def _after_known_ids(model: Preprocessor, rendering: Rendering[R], new: Encoded, limit: int) -> Tokens:
+    known_ids, at = rendering.reading.known_ids, rendering.resumption
+    if known_ids is None:
+        if new.awaits_check:
+            model.encoder.offer_check(partial(_plain_segments, model, rendering.parsed), new.ids)
+        return Tokens(new.ids, new.control_offsets)
+    # The limits on length and on unbroken text count the known ids too, so only a whole read can apply them.
+    if len(known_ids) + len(new.ids) > limit or new.has_unbroken_runs:
+        raise CannotResume
+    if at is None:
+        joined = np.concatenate([known_ids, new.ids])
+        joined.flags.writeable = False
+        return Tokens(joined, new.control_offsets)
+    buffer = at.entry.buffer
+    if buffer is None or (ids := buffer.extend(len(known_ids), new.ids)) is None:
+        buffer = PromptBuffer(known_ids, new.ids)
+        ids = buffer.first
+    return Tokens(ids, new.control_offsets, buffer)
+
+
+def _plain_segments(model: Preprocessor, parsed: Parsed[R]) -> Segments:
+    content = render_plainly(model, type(parsed.request), parsed.body).content
+    assert isinstance(content, Segments)
+    return content
+
+
+def _equals_plain(model: Preprocessor, parsed: Parsed[R], ids: Ids) -> bool:
+    try:
+        return np.array_equal(model.encoder.encode_now(_plain_segments(model, parsed)), ids)
+    except RequestError:
+        return False
