@@ -55,7 +55,7 @@ def example(kind):
 def test_msgpack_reads_and_writes_every_header(kind, decode):
     message = example(inspect.type_info(kind))
     read = msgpack.unpackb(protocol.encode(message), strict_map_key=False)
-    assert read["type"] == kind.__name__.lower()
+    assert read["type"] == {"Rpc": "call", "RpcResult": "result"}.get(kind.__name__, kind.__name__.lower())
     assert read.keys() == {"type", *(field.encode_name for field in msgspec.structs.fields(kind))}
     assert decode(msgpack.packb(read)) == message
 

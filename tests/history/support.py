@@ -1,5 +1,6 @@
 import json
 
+from gateway.admission.sampling import SamplingFields
 from gateway.api.chat.request import ChatRequest
 from gateway.api.messages.request import MessagesRequest
 from gateway.api.responses.request import ResponsesRequest
@@ -49,7 +50,7 @@ class Gateway:
             ending = got.reading.ending
             options = (
                 got.setup,
-                got.request.sampling(),
+                [getattr(got.request.sampling(), name) for name in SamplingFields.__struct_fields__],
                 got.request.stream,
                 ending.in_reasoning,
                 ending.in_block,
