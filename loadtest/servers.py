@@ -1,4 +1,4 @@
-"""Real `forebay` processes on loopback, for tests and benchmarks."""
+"""Real `forebay` processes on loopback, for tests and benchmarks. `root` is the source tree to run."""
 
 import json
 import os
@@ -78,12 +78,12 @@ class Running:
 
 @contextmanager
 def _forebay(
-    arguments: list[object], address: str, env: Mapping[str, str] | None, python: object
+    arguments: list[object], address: str, env: Mapping[str, str] | None, python: object, root: Path
 ) -> Iterator[Running]:
     with tempfile.NamedTemporaryFile("ab", suffix=".log") as log:
         command = [str(each) for each in (python, "-m", "gateway", *arguments)]
         process = subprocess.Popen(
-            command, stdout=log, stderr=log, cwd=ROOT, env={**os.environ, **(env or {})}
+            command, stdout=log, stderr=log, cwd=root, env={**os.environ, **(env or {})}
         )
         try:
             yield Running(process, Path(log.name), address)
@@ -98,11 +98,15 @@ def _forebay(
 
 @contextmanager
 def serve(
-    *flags: object, wait: bool = True, env: Mapping[str, str] | None = None, python: object = sys.executable
+    *flags: object,
+    wait: bool = True,
+    env: Mapping[str, str] | None = None,
+    python: object = sys.executable,
+    root: Path = ROOT,
 ) -> Iterator[Running]:
     """`forebay serve` on a free port. Without `wait` it answers /health, and may not be ready."""
     port = 0 if wait else free_port()
-    with _forebay(["serve", "--port", port, *flags], f"http://127.0.0.1:{port}", env, python) as server:
+    with _forebay(["serve", "--port", port, *flags], f"http://127.0.0.1:{port}", env, python, root) as server:
         if wait:
             server.address = server.wait_for_log(r"Forebay is ready at (\S+) ")[1]
         else:
@@ -117,11 +121,12 @@ def scheduler(
     wait: bool = True,
     env: Mapping[str, str] | None = None,
     python: object = sys.executable,
+    root: Path = ROOT,
 ) -> Iterator[Running]:
     """`forebay scheduler`, by default on an ipc socket of its own."""
     with tempfile.TemporaryDirectory() as folder:
         address = address or f"ipc://{folder}/scheduler"
-        with _forebay(["scheduler", "--bind", address, *flags], address, env, python) as running:
+        with _forebay(["scheduler", "--bind", address, *flags], address, env, python, root) as running:
             if wait:
                 running.wait_for_log("The scheduler is ready")
             yield running

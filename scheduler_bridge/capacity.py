@@ -6,7 +6,7 @@ from scheduler_bridge.protocol import Limits, Load
 
 
 def why_full(limits: Limits, load: Load, owner: str, tokens: int) -> str | None:
-    """The limit that one more request of `tokens` would pass, or None if it has a place.
+    """The limit that one more request of `tokens` would pass, or None if there is room.
 
     A full queue still takes an owner who holds less than an equal share of it, so that one
     owner's swarm cannot lock the others out.

@@ -41,6 +41,8 @@ def fetch(model: str, revision: str | None = None, *, weights: bool = False) -> 
 
 
 class ModelFiles:
+    """Reads a model's config and tokenizer files, without loading its weights."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.config = self.read_json("config.json")

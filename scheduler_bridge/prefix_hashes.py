@@ -1,7 +1,8 @@
-"""Digests of a prompt's prefixes, by which a scheduler recognises it without seeing its ids.
+"""Hashes of a prompt's prefixes, by which a scheduler recognises it without seeing its ids.
 
-The rungs stand at the same positions in every prompt: 64 tokens apart at first, and never further
-apart than a 32nd of their position. Both ends must agree on them, so they are part of the protocol.
+Every prompt is cut into blocks at the same `POSITIONS`: 64 tokens apart at first, and later never further
+apart than a 32nd of their position. Each hash covers all ids before one position, so two prompts share a
+hash only if they share that prefix. Both ends must agree on the positions: they are part of the protocol.
 """
 
 from bisect import bisect_left
@@ -21,33 +22,36 @@ def name_digest(*parts: str | None) -> int:
     return xxh3_64_intdigest(repr(parts).encode())
 
 
-def rung_count(tokens: int) -> int:
-    """A prompt's last id is left out: the next turn may have `</think>` where this one has `<think>`."""
+def hash_count(tokens: int) -> int:
+    """How many prefix hashes a prompt of this length has.
+
+    Its last id is left out: the next turn may have `</think>` where this one has `<think>`.
+    """
     return bisect_left(POSITIONS, tokens)
 
 
-class GrowingLadder:
-    """The digests of prompts of which each two begin alike, such as a lineage's. No id is hashed twice."""
+class PrefixHasher:
+    """Hashes the prompts of one `PromptBuffer`, which are prefixes of each other. No id is hashed twice."""
 
     def __init__(self, cache_salt: str | None) -> None:
         self._state = xxh3_64(seed=name_digest(cache_salt))
-        self._rungs = [self._state.intdigest()]
+        self._hashes = [self._state.intdigest()]
 
-    def climb(self, ids: Ids) -> list[int]:
-        """For each rung, a digest of the salt and of all ids before it."""
-        state, rungs, view, count = self._state, self._rungs, ids.data, rung_count(len(ids))
-        for start, end in pairwise(POSITIONS[len(rungs) - 1 : count]):
+    def hashes(self, ids: Ids) -> list[int]:
+        """For each position, a hash of the salt and of all ids before it."""
+        state, hashes, view, count = self._state, self._hashes, ids.data, hash_count(len(ids))
+        for start, end in pairwise(POSITIONS[len(hashes) - 1 : count]):
             state.update(view[start:end])
-            rungs.append(state.intdigest())
-        return rungs[: max(1, count)]
+            hashes.append(state.intdigest())
+        return hashes[: max(1, count)]
 
 
-def climb(ids: Ids, cache_salt: str | None) -> list[int]:
-    return GrowingLadder(cache_salt).climb(ids)
+def hash_prefixes(ids: Ids, cache_salt: str | None) -> list[int]:
+    return PrefixHasher(cache_salt).hashes(ids)
 
 
 def prompt_end(ids: Ids, start: int, length: int) -> PromptEnd:
-    """How the first `length` ids go on from the rung at position `start`."""
+    """Identifies the prompt `ids[:length]` among those that share the prefix hash at position `start`."""
     return length, xxh3_64_intdigest(ids.data[start : length - 1])
 
 

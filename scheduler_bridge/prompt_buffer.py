@@ -11,7 +11,7 @@ _numbers = itertools.count()
 
 
 class PromptBuffer:
-    """Of any two of its prompts, one begins with the other. Ids are only added, so no prompt ever changes."""
+    """Every prompt in it is a prefix of one array. Ids are only appended, so no prompt ever changes."""
 
     def __init__(self, *parts: Ids) -> None:
         self.number = next(_numbers)

@@ -9,16 +9,17 @@ A message is one msgpack frame; `Submit` is followed by a frame of little-endian
                        ◀─────────────────  Accepted | Refused    without waiting for the engine
                        ◀─────────────────  Outputs ...           one per step, until a `finish`
     Abort              ─────────────────▶                        never answered
-    Call               ─────────────────▶
-                       ◀─────────────────  Result
+    Rpc                ─────────────────▶
+                       ◀─────────────────  RpcResult
     Ping               ────────────────▶◀  Load                  every HEARTBEAT_S
     Goodbye            ────────────────▶◀  Goodbye               the scheduler's comes first
 
 Unknown keys and messages are ignored and new features are capabilities, so that two ends one
-release apart work together. `VERSIONS` changes only when that is not enough.
+release apart work together. `VERSIONS` changes only when that is not enough. A key on the wire never
+changes, so a field that is renamed here keeps its key with `msgspec.field(name=...)`.
 """
 
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, Final, Literal, TypeAlias
 
 import msgspec
 import numpy as np
@@ -28,11 +29,14 @@ VERSIONS = (1,)
 HEARTBEAT_S = 1.0
 SILENCE_LIMIT_S = 6.0
 MAX_REPORTED_ENDS = 64
+# The method and the argument of a cache query, as version 1 spells them.
+CACHE_QUERY: Final = "survey"
+CACHE_QUERY_ARGUMENT: Final = "trail"
 
 ID_DTYPE = np.dtype("<u4")
 Ids: TypeAlias = NDArray[np.uint32]
 Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0)]
-PromptEnd: TypeAlias = tuple[int, int]  # a prompt's length, and a digest of its ids past its last rung
+PromptEnd: TypeAlias = tuple[int, int]  # a prompt's length, and a hash of its ids past its last prefix hash
 
 # `constraints`      enforces `Submit.constraint`
 # `thinking_budget`  enforces `Reasoning.budget`
@@ -128,26 +132,27 @@ class Output(Data, frozen=True):
 
 
 class PrefixHashes(Data, frozen=True):
-    """What a prompt is recognised by. See `ladder`."""
+    """What a prompt is recognised by. See `prefix_hashes.py`."""
 
-    rungs: list[int]
+    hashes: list[int] = msgspec.field(name="rungs")  # shortest prefix first
     conversation: int | None = None  # a digest of the owner and of the agent's conversation header
 
 
 class RankReport(Data, frozen=True):
-    """One rank's part of the answer to a survey."""
+    """One rank's part of the answer to a cache query."""
 
-    matched_tokens: Count = 0  # the position of the trail's highest rung that it knows
-    forks: Count = 0  # conversations that branched off at that rung
-    ends: Annotated[list[PromptEnd], msgspec.Meta(max_length=MAX_REPORTED_ENDS)] = []  # just past it
-    named: bool = False  # it has seen the trail's conversation
+    matched_tokens: Count = 0  # the length of the longest hashed prefix that it has seen
+    forks: Count = 0  # conversations that branched off after that prefix
+    # Earlier prompts that ended after that prefix and before the next hashed position.
+    ends: Annotated[list[PromptEnd], msgspec.Meta(max_length=MAX_REPORTED_ENDS)] = []
+    named: bool = False  # it has seen `PrefixHashes.conversation`
     conversations: Count = 0
     requests: Count = 0
     backlog_tokens: Count = 0
 
 
 class Message(Data, frozen=True, tag=str.lower):
-    """One frame. Its key `type` is the class's name in lower case."""
+    """One frame. Its key `type` is the class's name in lower case, unless the class sets a tag."""
 
 
 class Hello(Message, frozen=True):
@@ -169,10 +174,11 @@ class Submit(Message, frozen=True, kw_only=True):
     # How many of the last ids another scheduler generated. `max_tokens`, `min_tokens` and
     # `reasoning` already describe what is left.
     resumed: int = 0
-    trail: PrefixHashes | None = None  # absent when the gateway never has a choice of place
-    # Of two prompts that a gateway sends under one number, one begins with the other. So it may leave
-    # out the first `omitted` ids. If the scheduler has "forgotten" them, it sends the whole prompt.
-    lineage: int | None = None
+    # Absent when the gateway has only one scheduler, of one rank.
+    prefix_hashes: PrefixHashes | None = msgspec.field(default=None, name="trail")
+    # The gateway's `PromptBuffer` that holds this prompt. The scheduler keeps a copy of each buffer, so the
+    # gateway may leave out the first `omitted` ids. If the answer is "forgotten", it sends the whole prompt.
+    buffer_number: int | None = msgspec.field(default=None, name="lineage")
     omitted: Count = 0
 
 
@@ -185,7 +191,7 @@ class Rpc(Message, frozen=True, tag="call"):
 
     flush_cache            whether it was possible
     abort(owner, label)    how many requests ended; without `label`, all of the owner's do
-    survey(trail)          a `RankReport` for each rank
+    CACHE_QUERY(hashes)    a `RankReport` for each rank, given a prompt's `PrefixHashes`
     """
 
     id: str

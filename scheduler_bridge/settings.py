@@ -7,6 +7,8 @@ from msgspec import Meta, Struct
 
 
 class SchedulerSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The model, the engine and the limits of one scheduler."""
+
     model: Annotated[str, Meta(min_length=1, description="A Hugging Face model id, or a folder.")]
     revision: Annotated[str | None, Meta(description="The model's branch, tag or commit on the hub.")] = None
     engine: Annotated[

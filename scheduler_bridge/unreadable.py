@@ -12,7 +12,7 @@ WARNING_INTERVAL_S = 10.0
 
 
 class Envelope(msgspec.Struct):
-    """As much of a message, or of one of its outputs, as says whom it concerns."""
+    """The keys of a message, or of one of its outputs, that say which request it is about."""
 
     type: Any = None
     id: str = ""

@@ -25,6 +25,8 @@ def new_socket(kind: int) -> zmq.Socket[bytes]:
 
 
 class Wire:
+    """Sends a socket's messages, and calls `on_message` with the frames of each one that arrives."""
+
     def __init__(self, socket: zmq.Socket[bytes], on_message: Callable[[list[zmq.Frame]], None]) -> None:
         self._socket = socket
         self._on_message = on_message

@@ -11,7 +11,7 @@ from scheduler_bridge import curve
 from scheduler_bridge.wire import Wire, new_socket
 
 Event = Literal["connected", "refused", "closed"]
-# A wrong key looks like one dropped handshake, but so does a scheduler in the moment of its death.
+# One dropped handshake proves nothing: a wrong key causes it, and so does a scheduler that is dying.
 DROPS_THAT_MEAN_REFUSAL = 3
 _EVENTS: dict[int, Event] = {
     zmq.EVENT_HANDSHAKE_SUCCEEDED: "connected",
@@ -23,6 +23,8 @@ _EVENTS: dict[int, Event] = {
 
 
 class Connection(Wire):
+    """A wire that also reports when it connects, is refused or is closed."""
+
     def __init__(
         self,
         address: str,

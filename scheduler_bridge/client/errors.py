@@ -12,7 +12,7 @@ class NotAccepted(Exception):
 
 
 class Lost(NotAccepted):
-    """A scheduler died with the request in its hands, and so perhaps because of it."""
+    """A scheduler died while it was being offered the request, which may have been the cause."""
 
     def __init__(self, message: str) -> None:
         super().__init__("unavailable", message)

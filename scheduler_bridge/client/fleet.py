@@ -1,4 +1,4 @@
-"""All of a gateway's schedulers, as one place to send requests."""
+"""All of a gateway's schedulers, behind one interface."""
 
 import asyncio
 import os
@@ -23,6 +23,8 @@ MAX_FAILURES = 2
 
 
 class Placement(NamedTuple):
+    """Which scheduler accepted a request, and under which wire id."""
+
     link: Link
     id: str
     context_length: int
@@ -46,12 +48,15 @@ def new_wire_id() -> str:
 
 
 class Fleet:
+    """Keeps a link to each scheduler, and offers a request to them in the router's order."""
+
     def __init__(self, addresses: Sequence[str], vocabulary: str, keys_folder: Path | None = None) -> None:
         for address in addresses:
             check_address("--scheduler", address, keys_folder)
         self.links: list[Link] = []
         self.ready: list[Link] = []
-        # Of the scheduler with the longest context, even while it is down: a restart must not cause a 400.
+        # The info of the scheduler with the longest context, even while it is down, so that a long prompt
+        # does not get a 400 during a restart.
         self.info: EngineInfo | None = None
         self.became_ready = asyncio.Event()
         self._addresses = list(dict.fromkeys(addresses))
@@ -62,7 +67,7 @@ class Fleet:
     async def run(self) -> None:
         """Connect, and keep the links alive until cancelled."""
         self.links = [
-            Link(address, self._vocabulary, self._keys, self._review) for address in self._addresses
+            Link(address, self._vocabulary, self._keys, self._refresh_ready) for address in self._addresses
         ]
         try:
             while True:
@@ -110,9 +115,12 @@ class Fleet:
             for link in self.ready
             if link.welcome and len(ids) <= link.welcome.info.max_prompt_tokens and suits(link)
         ]
-        # If none is able, not even one that is down, one of them says why.
-        if (request.constraint or request.reasoning) and any(_is_able(link, request) for link in self.links):
-            fitting = [link for link in fitting if _is_able(link, request)]
+        # Keep to the schedulers that have the capabilities it needs. If none has, even among those that
+        # are down, offer it anyway: the scheduler's refusal names what is missing.
+        if (request.constraint or request.reasoning) and any(
+            _has_capabilities(link, request) for link in self.links
+        ):
+            fitting = [link for link in fitting if _has_capabilities(link, request)]
         links = self.with_room(request.owner, len(ids), fitting)
         refusal = None
         routes = await self.router.routes(links, request, ids, conversation)
@@ -134,7 +142,7 @@ class Fleet:
             except NotAccepted as error:
                 if error.reason == "invalid":
                     raise
-                # "Full" is the refusal that waiting can mend.
+                # Prefer to report "full", because the caller can wait and try again.
                 refusal = refusal if refusal and refusal.reason == "full" else error
             else:
                 return Placement(link, offer.id, context_length, instance)
@@ -153,7 +161,7 @@ class Fleet:
                 "unavailable", f"a scheduler did not answer within {CALL_TIMEOUT_S} s"
             ) from None
 
-    def _review(self) -> None:
+    def _refresh_ready(self) -> None:
         self.ready = [link for link in self.links if link.ready]
         if self.ready:
             infos = [link.last_info for link in self.links if link.last_info]
@@ -161,7 +169,7 @@ class Fleet:
             self.became_ready.set()
 
 
-def _is_able(link: Link, request: Submit) -> bool:
+def _has_capabilities(link: Link, request: Submit) -> bool:
     needs = {"constraints"} if request.constraint else set()
     if request.reasoning and request.reasoning.budget is not None:
         needs.add("thinking_budget")

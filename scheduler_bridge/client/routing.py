@@ -1,4 +1,19 @@
-"""Which scheduler, and which of its ranks, should get a request: asking them, and then choosing."""
+"""The router: which scheduler, and which of its ranks, should get a request.
+
+Each rank has a prefix cache of its own, so a request is cheapest on the rank that has seen the start of its
+prompt, unless that rank is too busy. Gateways share nothing with each other. Instead, each scheduler
+remembers what its ranks were sent, and tells any gateway that asks. For each request the router:
+
+1. Hashes the prompt's prefixes (`prefix_hashes.py`). A growing conversation hashes only its new ids.
+2. Sends a conversation back to its last rank, without asking, if no rank could beat it (`affinity.py`).
+3. Otherwise sends the hashes to every scheduler in a cache query. Each rank reports how much of the
+   prompt it has seen, and how much work it has.
+4. Adds what this gateway has routed while it waited for the reports, and sorts the ranks by their cost
+   (`choosing.py`).
+
+The result is a list of destinations, best first, which `Fleet.place` tries until one accepts. With one
+scheduler of one rank, all of this is skipped. A wrong guess costs time, and never changes the prompt.
+"""
 
 import asyncio
 import random
@@ -12,28 +27,36 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from scheduler_bridge import prefix_hashes
 from scheduler_bridge.client.affinity import Affinity, stays
-from scheduler_bridge.client.choosing import Candidate, choose
+from scheduler_bridge.client.choosing import Candidate, choose, queued_per_slot
 from scheduler_bridge.client.link import Answer, Link
-from scheduler_bridge.protocol import Ids, PrefixHashes, RankReport, RpcResult, Submit
+from scheduler_bridge.prefix_hashes import PrefixHasher, continued, hash_count, name_digest
+from scheduler_bridge.protocol import (
+    CACHE_QUERY,
+    CACHE_QUERY_ARGUMENT,
+    Ids,
+    PrefixHashes,
+    RankReport,
+    RpcResult,
+    Submit,
+)
 
 # Ample for a scheduler whose engine holds the GIL, and short beside prefilling a conversation again.
-SURVEY_TIMEOUT_S = 0.5
+CACHE_QUERY_TIMEOUT_S = 0.5
 RECENT_FORKS = 64
-MAX_CONVERSATIONS = 1024  # each has up to 20 KB of digests
+MAX_CONVERSATIONS = 1024  # each has up to 20 KB of prefix hashes
 
 
 class Destination(NamedTuple):
     link: Link
-    request: Submit  # with its rank and trail filled in
+    request: Submit  # with its rank and prefix hashes filled in
 
 
 class _Option(NamedTuple):
     link: Link
     rank: int | None  # None for a scheduler's only one
-    place: Candidate
-    rung: int  # the digest of the highest that it knows
+    candidate: Candidate
+    matched_hash: int  # of the longest prefix that this rank has seen
 
 
 class _Sent(NamedTuple):
@@ -46,9 +69,9 @@ class _Sent(NamedTuple):
 
 @dataclass(slots=True)
 class _Conversation:
-    """What is kept between the turns of a lineage."""
+    """What is kept between the turns that share a prompt buffer."""
 
-    digests: prefix_hashes.GrowingLadder
+    hasher: PrefixHasher
     affinity: Affinity | None = None
 
 
@@ -56,77 +79,81 @@ _Totals = dict[tuple[Link, int], _Sent]
 
 
 class Router:
-    """A report knows of all that was sent before the question, but a burst sends more before the answer.
+    """Orders the schedulers for each of one gateway's requests.
 
-    So the router adds what it has routed meanwhile, or a whole burst would go to the same idle place.
+    A report covers what was sent before the cache query, but a burst sends more before the answer arrives.
+    So the router adds what it has routed meanwhile, or a whole burst would go to the same idle rank.
     """
 
     def __init__(self, schedulers: int) -> None:
         self._alone = schedulers == 1
         self._sent: _Totals = {}
-        self._forks: deque[int] = deque(maxlen=RECENT_FORKS)  # where new conversations branched, latest first
+        # The prefix hashes at which new conversations branched off, latest first.
+        self._forks: deque[int] = deque(maxlen=RECENT_FORKS)
         self._fork_count = 0
         self._conversations: OrderedDict[tuple[int, str | None], _Conversation] = OrderedDict()
 
     async def routes(
         self, links: list[Link], request: Submit, ids: Ids, conversation: str | None
     ) -> list[Destination]:
-        """The places to try, best first. Each of `links` is ready, has room, and fits the request."""
+        """The destinations to try, best first. Each of `links` is ready, has room, and fits the request."""
         has_choice = len(links) > 1 or (links[0].welcome and links[0].welcome.info.ranks > 1)
         if self._alone and not has_choice:
             return [Destination(links[0], request)]
-        name = prefix_hashes.name_digest(request.owner, conversation) if conversation else None
+        name = name_digest(request.owner, conversation) if conversation else None
         kept = self._conversation(request)
-        trail = PrefixHashes(kept.digests.climb(ids), name)
-        if not has_choice:  # its trail still counts once the other schedulers are back
-            return [Destination(links[0], replace(request, trail=trail))]
+        prefix_hashes = PrefixHashes(kept.hasher.hashes(ids), name)
+        if not has_choice:  # send the hashes anyway, so that it is found once the other schedulers are back
+            return [Destination(links[0], replace(request, prefix_hashes=prefix_hashes))]
 
         last = kept.affinity
         if (
             last
-            and request.lineage is not None
+            and request.buffer_number is not None
             and last.link in links
-            and stays(last, request.lineage, len(ids))
+            and stays(last, request.buffer_number, len(ids))
         ):
-            kept.affinity = last._replace(turns_unasked=last.turns_unasked + 1)
+            kept.affinity = last._replace(turns_without_query=last.turns_without_query + 1)
             self._add_sent(
-                (last.link, last.rank or 0), len(ids) - last.link.accepted_tokens(request.lineage), 0
+                (last.link, last.rank or 0), len(ids) - last.link.accepted_tokens(request.buffer_number), 0
             )
             others = [(link, _any_rank(link)) for link in links if link is not last.link]
             random.shuffle(others)
-            places = [(last.link, last.rank), *others]
-            return [Destination(link, replace(request, rank=rank, trail=trail)) for link, rank in places]
+            targets = [(last.link, last.rank), *others]
+            return [
+                Destination(link, replace(request, rank=rank, prefix_hashes=prefix_hashes))
+                for link, rank in targets
+            ]
 
         before, forks_before = self._sent.copy(), self._fork_count
-        answers = await _survey(links, trail)
+        answers = await _query_caches(links, prefix_hashes)
         forks = list(islice(self._forks, self._fork_count - forks_before))
         options = [
             option
             for link in links
-            for option in self._options(link, answers.get(link), trail, ids, before, forks)
+            for option in self._options(link, answers.get(link), prefix_hashes, ids, before, forks)
         ]
-        random.shuffle(options)  # or all gateways would settle a tie alike
+        random.shuffle(options)  # so that gateways do not all break a tie the same way
         # A scheduler that does not answer is the last resort.
         silent = [each for each in options if each.link.lagging]
         options = [each for each in options if not each.link.lagging]
         if options:
-            options = [options[index] for index in choose([each.place for each in options], len(ids))]
-            self._count(options[0], len(ids))
+            options = [options[index] for index in choose([each.candidate for each in options], len(ids))]
+            self._note_routed(options[0], len(ids))
             kept.affinity = _affinity(*options)
         best_ranks: dict[Link, int | None] = {}
         for option in options + silent:
             best_ranks.setdefault(option.link, option.rank)
         return [
-            Destination(link, replace(request, rank=rank, trail=trail)) for link, rank in best_ranks.items()
+            Destination(link, replace(request, rank=rank, prefix_hashes=prefix_hashes))
+            for link, rank in best_ranks.items()
         ]
 
     def _conversation(self, request: Submit) -> _Conversation:
-        if request.lineage is None:
-            return _Conversation(prefix_hashes.GrowingLadder(request.cache_salt))
-        key = request.lineage, request.cache_salt
-        kept = self._conversations.pop(key, None) or _Conversation(
-            prefix_hashes.GrowingLadder(request.cache_salt)
-        )
+        if request.buffer_number is None:
+            return _Conversation(PrefixHasher(request.cache_salt))
+        key = request.buffer_number, request.cache_salt
+        kept = self._conversations.pop(key, None) or _Conversation(PrefixHasher(request.cache_salt))
         self._conversations[key] = kept
         if len(self._conversations) > MAX_CONVERSATIONS:
             self._conversations.popitem(last=False)
@@ -136,7 +163,7 @@ class Router:
         self,
         link: Link,
         answer: Answer | None,
-        trail: PrefixHashes,
+        prefix_hashes: PrefixHashes,
         ids: Ids,
         before: _Totals,
         forks: list[int],
@@ -150,28 +177,30 @@ class Router:
             for key in ((link, rank) for rank in range(ranks))
         ]
         held = sum(each.requests for each in reports) + sum(each.requests for each in since)
-        turnovers = max(0, (held + 1) / max(1, link.welcome.limits.max_running_requests) - 1)
+        queue_depth = queued_per_slot(held, link.welcome.limits.max_running_requests)
         for rank, (report, unseen) in enumerate(zip(reports, since, strict=True)):
             matched_tokens = min(report.matched_tokens, len(ids) - 1)
-            rung = trail.rungs[prefix_hashes.rung_count(matched_tokens + 1) - 1]
-            previous = prefix_hashes.continued(ids, matched_tokens, report.ends)
-            place = Candidate(
+            matched_hash = prefix_hashes.hashes[hash_count(matched_tokens + 1) - 1]
+            previous = continued(ids, matched_tokens, report.ends)
+            candidate = Candidate(
                 matched_tokens=previous[0] - 1 if previous else matched_tokens,
-                forks=report.forks + forks.count(rung),
+                forks=report.forks + forks.count(matched_hash),
                 familiar=bool(previous) or report.named,
                 backlog_tokens=report.backlog_tokens + unseen.backlog_tokens,
                 requests=report.requests + unseen.requests,
                 conversations=report.conversations + unseen.conversations,
-                turnovers=turnovers,
+                queued_per_slot=queue_depth,
                 within_cap=cap is None or len(ids) <= cap,
             )
-            yield _Option(link, rank if ranks > 1 else None, place, rung)
+            yield _Option(link, rank if ranks > 1 else None, candidate, matched_hash)
 
-    def _count(self, chosen: _Option, tokens: int) -> None:
-        place = chosen.place
-        self._add_sent((chosen.link, chosen.rank or 0), tokens - place.matched_tokens, not place.familiar)
-        if not place.familiar:
-            self._forks.appendleft(chosen.rung)
+    def _note_routed(self, chosen: _Option, tokens: int) -> None:
+        candidate = chosen.candidate
+        self._add_sent(
+            (chosen.link, chosen.rank or 0), tokens - candidate.matched_tokens, not candidate.familiar
+        )
+        if not candidate.familiar:
+            self._forks.appendleft(chosen.matched_hash)
             self._fork_count += 1
 
     def _add_sent(self, key: tuple[Link, int], new_tokens: int, conversations: int) -> None:
@@ -182,7 +211,7 @@ class Router:
 
 
 def _affinity(chosen: _Option, *others: _Option) -> Affinity | None:
-    shared_tokens = max((each.place.matched_tokens for each in others), default=0)
+    shared_tokens = max((each.candidate.matched_tokens for each in others), default=0)
     welcome = chosen.link.welcome
     return Affinity(chosen.link, welcome.instance, chosen.rank, shared_tokens) if welcome else None
 
@@ -192,16 +221,16 @@ def _any_rank(link: Link) -> int | None:
     return random.randrange(ranks) if ranks > 1 else None
 
 
-async def _survey(links: Sequence[Link], trail: PrefixHashes) -> dict[Link, Answer]:
+async def _query_caches(links: Sequence[Link], prefix_hashes: PrefixHashes) -> dict[Link, Answer]:
     """Ask all at once. A scheduler that lets the time run out is not asked again until it speaks."""
     with ExitStack() as stack:
         asked = {
-            link: stack.enter_context(link.calling("survey", trail=trail))
+            link: stack.enter_context(link.calling(CACHE_QUERY, **{CACHE_QUERY_ARGUMENT: prefix_hashes}))
             for link in links
             if not link.lagging
         }
         if asked:
-            await asyncio.wait(asked.values(), timeout=SURVEY_TIMEOUT_S)
+            await asyncio.wait(asked.values(), timeout=CACHE_QUERY_TIMEOUT_S)
     for link, answer in asked.items():
         if not answer.done():
             link.lagging = True
@@ -209,13 +238,12 @@ async def _survey(links: Sequence[Link], trail: PrefixHashes) -> dict[Link, Answ
 
 
 def _reports(answer: Answer | None, link: Link, ranks: int) -> list[RankReport]:
-    """A scheduler that does not know the call is judged by its heartbeat."""
+    """One report for each rank. Without a usable answer, they are estimated from the last heartbeat."""
     try:
         reports = msgspec.convert(answer.value if isinstance(answer, RpcResult) else [], list[RankReport])
     except msgspec.ValidationError:
         reports = []
     if len(reports) == ranks:
         return reports
-    load = link.load
-    requests = max(link.open_streams, load.running_requests + load.queued_requests)
-    return [RankReport(requests=requests // ranks, backlog_tokens=load.queued_tokens // ranks)] * ranks
+    estimate = RankReport(requests=link.requests // ranks, backlog_tokens=link.load.queued_tokens // ranks)
+    return [estimate] * ranks

@@ -15,7 +15,7 @@ from scheduler_bridge.protocol import ID_DTYPE, Ids, Output, Submit
 
 logger = logging.getLogger("forebay.bridge")
 
-# The survivors are at their fullest just after a death, so a move waits this long for room.
+# The other schedulers are fullest just after one dies, so a move waits this long for room.
 MOVE_PATIENCE_S = 8.0
 MOVE_RETRY_S = 0.05
 
@@ -30,11 +30,14 @@ def remainder(request: Submit, generated: Sequence[int]) -> Submit:
     sampling = replace(
         sampling, max_tokens=sampling.max_tokens - done, min_tokens=max(0, sampling.min_tokens - done)
     )
-    return replace(request, sampling=sampling, reasoning=reasoning, resumed=done, lineage=None)
+    return replace(request, sampling=sampling, reasoning=reasoning, resumed=done, buffer_number=None)
 
 
 class ReplyStream:
-    """`deliver` gets each id once, and exactly one output with a finish unless `close` comes first."""
+    """One reply's outputs. If its scheduler fails, the rest of the reply is requested from another.
+
+    `deliver` gets each id once, and exactly one output with a finish unless `close` comes first.
+    """
 
     def __init__(
         self,
@@ -60,7 +63,7 @@ class ReplyStream:
         await self._place(self._request, self._ids, lambda link: True)
 
     def close(self) -> None:
-        """Free the scheduler's place. It never waits, so it is safe in a cancelled scope."""
+        """Free the scheduler's slot. It never waits, so it is safe in a cancelled scope."""
         self._deliver = None
         if self._mover:
             self._mover.cancel()
@@ -116,11 +119,11 @@ class ReplyStream:
         self._consider_moving()
 
     def _consider_moving(self) -> None:
-        # An end can overtake the task that awaits the verdict: it is handled once both are in.
+        # The last output can arrive before `_place` has stored the placement, so both call this.
         end, placement = self._early_end, self.placement
         if self._deliver and end and placement and end.id == placement.id:
             self._early_end = None
-            # A scheduler that was told to shut down says nothing about the request.
+            # A planned shutdown is not the request's fault, so it does not count as a failure.
             if end.finish == "error" and not placement.link.draining:
                 self._siblings.failed.add(placement.instance)
             if self._siblings.may_move:

@@ -70,8 +70,14 @@ class Channel:
 
 
 class Engine(Protocol):
+    """What the scheduler needs of anything that runs a model."""
+
     @property
     def info(self) -> EngineInfo: ...
+
+    @property
+    def max_batch_requests(self) -> int | None:
+        """The engine's slots, if it can run only so many requests at once. The scheduler queues the rest."""
 
     def why_unable(self, request: Submit) -> str | None:
         """What of a valid request this engine can never serve. Runs on the server's loop."""

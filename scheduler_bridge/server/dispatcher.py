@@ -1,4 +1,4 @@
-"""A request's life at the scheduler: its verdict, its wait, its outputs and its one end."""
+"""A request's life at the scheduler: its acceptance or refusal, its wait, its outputs and its one end."""
 
 import asyncio
 from collections import defaultdict
@@ -28,12 +28,15 @@ from scheduler_bridge.server.queue import FairQueue, QueuedRequest
 from scheduler_bridge.server.ranks import Ranks
 
 MAX_COMPILING_CONSTRAINTS = 256
-# Gateways keep conversations here by the backlog last heard, so they are told of a long prefill at once.
+# Gateways skip cache queries while the backlog last heard is short, so a long prefill is announced at once.
 ANNOUNCED_PREFILL_TOKENS = 16_384
 
 
 class Dispatcher:
-    """Runs on the server's loop, so that no verdict waits for an engine step."""
+    """Accepts or refuses requests, starts them as slots come free, and sends their outputs to gateways.
+
+    It runs on the server's loop, so that no answer waits for an engine step.
+    """
 
     def __init__(
         self,
@@ -57,13 +60,15 @@ class Dispatcher:
         return Load(self.queue.running, self.queue.waiting(), self._channel.stats)
 
     def load_with_backlog(self) -> Load:
-        """For gateways. It looks at every request, which `load` does not."""
+        """The load as gateways get it. It is slower than `load`, because it visits every request."""
         return replace(
             self.load(), backlog_tokens=sum(each.to_prefill for each in self.queue.entries.values())
         )
 
-    def survey(self, trail: PrefixHashes) -> list[RankReport]:
-        return self.ranks.survey(trail, chain(self.queue.entries.values(), self._compiling.values()))
+    def query_cache(self, prefix_hashes: PrefixHashes) -> list[RankReport]:
+        return self.ranks.query_cache(
+            prefix_hashes, chain(self.queue.entries.values(), self._compiling.values())
+        )
 
     def submit(self, entry: QueuedRequest) -> None:
         request = entry.request
@@ -101,13 +106,13 @@ class Dispatcher:
     def deliver(self, outputs: list[Output]) -> None:
         by_peer: defaultdict[bytes, list[Output]] = defaultdict(list)
         for output in outputs:
-            # An engine may still speak of a request that has been aborted.
+            # An engine may still send outputs for a request that has been aborted.
             if entry := self.queue.entries.get(output.id):
                 by_peer[entry.peer].append(output)
                 entry.to_prefill = 0
                 if output.finish:
                     self.queue.remove(entry)
-        # Before the outputs: a client that sees its reply end must not then be refused on old news.
+        # Announce the new load first, or a client whose reply ends could be refused by an outdated one.
         self._advance()
         for peer, batch in by_peer.items():
             self._send(peer, Outputs(batch))
@@ -133,7 +138,7 @@ class Dispatcher:
             self.queue.add(entry)
             self.ranks.add(entry, self._channel.stats.cache_capacity_tokens)
             self._advance()
-            if entry.request.trail and entry.to_prefill >= ANNOUNCED_PREFILL_TOKENS:
+            if entry.request.prefix_hashes and entry.to_prefill >= ANNOUNCED_PREFILL_TOKENS:
                 self._announce(self.load_with_backlog())
         self._send(entry.peer, refusal or Accepted(entry.request.id))
 
@@ -144,8 +149,8 @@ class Dispatcher:
         if request.id in self.queue.entries or request.id in self._compiling:
             return Refused(request.id, "invalid", "this wire id is in use")
         if request.label is not None:
-            namesakes = self.queue.labelled(request.owner, request.label)
-            if any(other.request.group != request.group for other in namesakes):
+            same_label = self.queue.labelled(request.owner, request.label)
+            if any(other.request.group != request.group for other in same_label):
                 return Refused(request.id, "invalid", "rid: a request with this rid is still running")
         if request.constraint and self._compile_jobs >= MAX_COMPILING_CONSTRAINTS:
             return Refused(request.id, "full", f"{MAX_COMPILING_CONSTRAINTS} schemas are waiting to compile")

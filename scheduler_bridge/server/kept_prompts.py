@@ -9,15 +9,17 @@ MAX_BYTES = 256 * 2**20
 
 
 class KeptPrompts:
+    """A copy of each gateway's recent prompt buffers, within `MAX_BYTES`."""
+
     def __init__(self) -> None:
         self._kept: OrderedDict[tuple[bytes, int], PromptBuffer] = OrderedDict()  # least recently used first
         self._bytes = 0
 
     def whole_prompt(self, peer: bytes, request: Submit, sent: Ids) -> Ids | None:
         """None if the ids that were left out are not here."""
-        if request.lineage is None:
+        if request.buffer_number is None:
             return None if request.omitted else sent
-        key = peer, request.lineage
+        key = peer, request.buffer_number
         if request.omitted:
             if key not in self._kept:
                 return None
@@ -25,8 +27,8 @@ class KeptPrompts:
             return self._kept[key].extend(request.omitted, sent)
         if replaced := self._kept.pop(key, None):
             self._bytes -= replaced.nbytes
-        self._kept[key] = lineage = PromptBuffer(sent)
-        self._bytes += lineage.nbytes
+        self._kept[key] = buffer = PromptBuffer(sent)
+        self._bytes += buffer.nbytes
         while self._bytes > MAX_BYTES:
             self._bytes -= self._kept.popitem(last=False)[1].nbytes
-        return lineage.first
+        return buffer.first

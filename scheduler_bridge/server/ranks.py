@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from scheduler_bridge.prefix_hashes import POSITIONS, rung_count
+from scheduler_bridge.prefix_hashes import POSITIONS, hash_count
 from scheduler_bridge.protocol import PrefixHashes, RankReport
 from scheduler_bridge.server.prefixes import Prefixes
 from scheduler_bridge.server.queue import QueuedRequest
@@ -14,28 +14,33 @@ UNKNOWN_CAPACITY_TOKENS = 32 * 2**20
 
 
 class Ranks:
+    """Records the prompts that each rank is sent, and answers cache queries from that record."""
+
     def __init__(self, count: int) -> None:
         self._prefixes = [Prefixes() for _ in range(count)]
 
     def add(self, entry: QueuedRequest, capacity_tokens: int) -> None:
         """Note an accepted request. The capacity is that of all ranks, or 0 if the engine does not say."""
-        trail = entry.request.trail
-        if trail and len(trail.rungs) == rung_count(len(entry.ids)):
+        prefix_hashes = entry.request.prefix_hashes
+        if prefix_hashes and len(prefix_hashes.hashes) == hash_count(len(entry.ids)):
             share = (capacity_tokens or UNKNOWN_CAPACITY_TOKENS) // len(self._prefixes)
             prefixes = self._prefixes[entry.request.rank or 0]
-            entry.to_prefill -= prefixes.add(trail, entry.ids, share, time.monotonic())
+            entry.to_prefill -= prefixes.add(prefix_hashes, entry.ids, share, time.monotonic())
 
     def flush(self) -> None:
         self._prefixes = [Prefixes() for _ in self._prefixes]
 
-    def survey(self, trail: PrefixHashes, entries: Iterable[QueuedRequest]) -> list[RankReport]:
-        trail, now = replace(trail, rungs=trail.rungs[: len(POSITIONS)]), time.monotonic()
+    def query_cache(self, prefix_hashes: PrefixHashes, entries: Iterable[QueuedRequest]) -> list[RankReport]:
+        prefix_hashes = replace(prefix_hashes, hashes=prefix_hashes.hashes[: len(POSITIONS)])
+        now = time.monotonic()
         requests, backlog = [0] * len(self._prefixes), [0] * len(self._prefixes)
         for entry in entries:
             rank = entry.request.rank or 0
             requests[rank] += 1
             backlog[rank] += entry.to_prefill
         return [
-            replace(prefixes.report(trail, now), requests=requests[rank], backlog_tokens=backlog[rank])
+            replace(
+                prefixes.report(prefix_hashes, now), requests=requests[rank], backlog_tokens=backlog[rank]
+            )
             for rank, prefixes in enumerate(self._prefixes)
         ]

@@ -14,6 +14,10 @@ KILLS, HANGS, IDLES = 13, 14, 15  # as a prompt's first id; after the last it st
 
 
 class Odd:
+    """Wraps `sim`, and misbehaves as the ODD_* variables and the requests tell it to."""
+
+    max_batch_requests = None
+
     def __init__(self, sim):
         lacking = os.environ.get("ODD_LACKS", "").split()
         ranks = int(os.environ.get("ODD_RANKS", 1))
@@ -38,7 +42,9 @@ class Odd:
         if command.ids[0] == HANGS:
             time.sleep(600)
         request = command.request
-        print(f"started on rank {request.rank}, {'with' if request.trail else 'no'} trail", flush=True)
+        print(
+            f"started on rank {request.rank}, {'with' if request.prefix_hashes else 'no'} hashes", flush=True
+        )
         # A salt for each rank gives each a cache of its own.
         return Start(replace(request, cache_salt=f"{request.rank} {request.cache_salt}"), command.ids)
 

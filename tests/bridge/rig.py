@@ -81,6 +81,8 @@ async def ask(*arguments, **fields):
 
 
 class Rig(ExitStack):
+    """Starts schedulers and fleets for one test, and stops them at its end."""
+
     def __init__(self, folder):
         super().__init__()
         self.folder = folder

@@ -3,8 +3,8 @@ from collections import Counter
 from scheduler_bridge.client.choosing import Candidate, choose
 
 
-def best(*places, tokens):
-    return choose(places, tokens)[0]
+def best(*candidates, tokens):
+    return choose(candidates, tokens)[0]
 
 
 def test_a_conversation_returns_to_its_prefix_however_many_others_live_there():
@@ -18,8 +18,8 @@ def test_a_conversation_leaves_only_when_the_queue_costs_more_than_prefilling_ag
 
     assert stays(backlog_tokens=19_000)
     assert not stays(backlog_tokens=50_000)
-    assert stays(turnovers=0.05)
-    assert not stays(turnovers=1)
+    assert stays(queued_per_slot=0.05)
+    assert not stays(queued_per_slot=1)
 
 
 def test_a_conversation_that_rewrote_its_last_turn_still_returns():
@@ -28,12 +28,12 @@ def test_a_conversation_that_rewrote_its_last_turn_still_returns():
 
 
 def test_a_shared_system_prompt_does_not_gather_conversations():
-    places = [Candidate()] * 8
+    candidates = [Candidate()] * 8
     chosen = Counter()
     for _ in range(32):
-        at = best(*places, tokens=20_100)
+        at = best(*candidates, tokens=20_100)
         chosen[at] += 1
-        places[at] = Candidate(matched_tokens=20_000, forks=chosen[at] - 1, conversations=chosen[at])
+        candidates[at] = Candidate(matched_tokens=20_000, forks=chosen[at] - 1, conversations=chosen[at])
     assert set(chosen.values()) == {4}
 
 

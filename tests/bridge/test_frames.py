@@ -113,7 +113,7 @@ async def test_damaged_frames_harm_neither_a_scheduler_nor_its_other_gateways(ri
     fleet, socket, chance = await rig.fleet(running), rig.bare_gateway(running), random.Random(0)
     bystander = await Reply(fleet, prompt(0), 8000, owner="bystander").begun()
     sampling = Sampling(3, 1, 0.5, 0.5, 4, 0.1, 1, 1, 1.1, 7, {5: 1}, (6,), True, 2, (8,))
-    trail = PrefixHashes([1, 2], 3)
+    prefix_hashes = PrefixHashes([1, 2], 3)
     for number in range(4000):
         submit = Submit(
             id=f"{number:032}",
@@ -125,12 +125,12 @@ async def test_damaged_frames_harm_neither_a_scheduler_nor_its_other_gateways(ri
             resumed=1,
             priority=1,
             cache_salt="salt",
-            trail=trail,
+            prefix_hashes=prefix_hashes,
         )
         others = [
             Hello((1,), "vocabulary"),
             Abort(bystander.stream.placement.id),
-            Rpc("c", "survey", {"trail": trail}),
+            Rpc("c", "survey", {"trail": prefix_hashes}),
             Rpc("c", "abort", {"owner": "", "label": "l"}),
         ]
         ids = chance.choice([[prompt(number, 100)]] * 8 + [[], [b""], [b"odd"], [b"\xff" * 4], [b"", b""]])
@@ -198,7 +198,7 @@ async def test_an_unreadable_output_or_verdict_ends_only_its_own_request(rig):
         await ask(fleet, prompt(0))
 
 
-async def test_schedulers_that_know_no_survey_or_garble_it_still_get_requests(rig):
+async def test_schedulers_that_know_no_cache_query_or_garble_it_still_get_requests(rig):
     pair, chance = [Scripted(rig), Scripted(rig)], random.Random(0)
     fleet = await rig.fleet(*pair)
     replies = await asyncio.gather(*(ask(fleet, prompt(seed)) for seed in range(8)))

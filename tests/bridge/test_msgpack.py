@@ -65,3 +65,66 @@ def test_logit_bias_has_integer_keys_which_msgpack_reads_only_when_asked():
     assert msgpack.unpackb(header, strict_map_key=False)["sampling"]["logit_bias"] == {7: -1.5}
     with pytest.raises(ValueError, match="strict_map_key"):
         msgpack.unpackb(header)
+
+
+# Version 1 as it was released. Later releases may add to it, and may never rename or remove anything.
+VERSION_1_TO_SCHEDULER = {
+    "hello": "versions vocabulary",
+    "submit": """id owner label group priority cache_salt rank resumed lineage omitted
+        sampling.max_tokens sampling.min_tokens sampling.temperature sampling.top_p sampling.top_k
+        sampling.min_p sampling.frequency_penalty sampling.presence_penalty sampling.repetition_penalty
+        sampling.seed sampling.logit_bias sampling.stop_ids sampling.ignore_eos sampling.top_logprobs
+        sampling.logprob_ids constraint.kind constraint.spec reasoning.end_id reasoning.budget
+        trail.rungs trail.conversation""",
+    "abort": "id",
+    "call": "id method arguments",
+    "ping": "",
+    "goodbye": "",
+}
+VERSION_1_TO_GATEWAY = {
+    "welcome": """instance version vocabulary info.engine info.context_length info.max_prompt_tokens
+        info.vocab_size info.ranks info.graph_max_context info.capabilities info.details
+        limits.max_running_requests limits.max_queued_requests limits.max_queued_tokens""",
+    "rejected": "reason message",
+    "accepted": "id",
+    "refused": "id reason message",
+    "outputs": """outputs.id outputs.ids outputs.finish outputs.cached_tokens outputs.error
+        outputs.logprobs.chosen outputs.logprobs.top outputs.logprobs.requested""",
+    "load": """running_requests queued backlog_tokens stats.cache_used_tokens stats.cache_capacity_tokens
+        stats.preemptions stats.graph_prefill_steps stats.eager_prefill_steps""",
+    "draining": "",
+    "goodbye": "",
+    "result": "id value error",
+}
+
+
+def written(kind):
+    return msgpack.unpackb(protocol.encode(example(inspect.type_info(kind))), strict_map_key=False)
+
+
+def key_paths(value, prefix=""):
+    """Every key in a decoded header, with nested ones as `outer.inner`."""
+    if isinstance(value, list):
+        return {path for item in value for path in key_paths(item, prefix)}
+    if isinstance(value, dict):
+        nested = (key_paths(item, f"{prefix}{key}.") for key, item in value.items())
+        return {f"{prefix}{key}" for key in value}.union(*nested)
+    return set()
+
+
+@pytest.mark.parametrize(
+    ("union", "released"),
+    [(protocol.ToScheduler, VERSION_1_TO_SCHEDULER), (protocol.ToGateway, VERSION_1_TO_GATEWAY)],
+    ids=["to the scheduler", "to the gateway"],
+)
+def test_every_tag_and_key_of_version_1_is_still_written(union, released):
+    today = {header["type"]: key_paths(header) for header in map(written, get_args(union))}
+    assert released.keys() <= today.keys()
+    for tag, keys in released.items():
+        assert set(keys.split()) <= today[tag], tag
+
+
+def test_a_cache_query_and_its_answer_keep_the_names_of_version_1():
+    assert (protocol.CACHE_QUERY, protocol.CACHE_QUERY_ARGUMENT) == ("survey", "trail")
+    keys = {"matched_tokens", "forks", "ends", "named", "conversations", "requests", "backlog_tokens"}
+    assert keys <= written(protocol.RankReport).keys()

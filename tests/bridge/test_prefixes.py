@@ -9,15 +9,15 @@ from tests.bridge.rig import prompt
 
 
 def add(memory, ids, capacity=10**7, now=0, salt=None, name=None):
-    return memory.add(PrefixHashes(prefix_hashes.climb(ids, salt), name), ids, capacity, now)
+    return memory.add(PrefixHashes(prefix_hashes.hash_prefixes(ids, salt), name), ids, capacity, now)
 
 
 def report(memory, ids, now=0, salt=None, name=None):
-    return memory.report(PrefixHashes(prefix_hashes.climb(ids, salt), name), now)
+    return memory.report(PrefixHashes(prefix_hashes.hash_prefixes(ids, salt), name), now)
 
 
 @pytest.mark.parametrize("shared", [1, 64, 65, 2047, 2049, 33_333, 950_000])
-def test_a_match_is_never_too_long_and_at_most_a_rung_too_short(shared):
+def test_a_match_is_never_too_long_and_at_most_a_block_too_short(shared):
     memory, start = Prefixes(), prompt(0, shared)
     add(memory, prompt(1, 100, after=start))
     matched = report(memory, prompt(2, 100, after=start)).matched_tokens
@@ -33,7 +33,7 @@ def test_the_next_turn_is_recognised_even_if_the_last_id_has_changed(length):
     assert (report(memory, second).conversations, report(memory, second).forks) == (1, 0)
 
 
-def test_conversations_that_differ_within_one_rung_are_told_apart():
+def test_conversations_that_differ_within_one_block_are_told_apart():
     memory, system = Prefixes(), prompt(0, 20_000)
     for seed in range(1, 6):
         add(memory, prompt(seed, 5, after=system))
@@ -69,7 +69,7 @@ def test_the_least_recent_prompt_is_forgotten_first_and_from_its_end():
 
 
 def test_what_is_remembered_is_bounded_whatever_the_capacity(monkeypatch):
-    monkeypatch.setattr(prefixes, "MAX_RUNGS", 50)
+    monkeypatch.setattr(prefixes, "MAX_BLOCKS", 50)
     monkeypatch.setattr(prefixes, "MAX_CONVERSATIONS", 10)
     memory, lengths = Prefixes(), np.random.default_rng(0).integers(100, 500, 200)
     for seed, length in enumerate(lengths):

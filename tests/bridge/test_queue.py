@@ -35,7 +35,7 @@ def test_priority_goes_first_and_then_the_owner_with_the_fewest_running():
     assert queue.waiting() == {"c": (1, 5)}
 
 
-def test_an_aborted_request_leaves_the_queue_and_a_finished_one_frees_its_place():
+def test_an_aborted_request_leaves_the_queue_and_a_finished_one_frees_its_slot():
     queue, entries = FairQueue(1), [entry(name) for name in ("a1", "a2", "a3")]
     for each in entries:
         queue.add(each)
@@ -79,7 +79,7 @@ async def test_verdicts_and_aborts_by_label_do_not_wait_for_a_step(rig):
 
 
 @pytest.mark.parametrize("fate", ["dead", "silent"])
-async def test_a_dead_or_silent_gateway_frees_its_places(rig, fate):
+async def test_a_dead_or_silent_gateway_frees_its_slots(rig, fate):
     running = rig.start("--max-running-requests", 1, "--sim-token-ms", 50)
     fleet, socket = await rig.fleet(running), rig.bare_gateway(running)
     for number in range(3):
@@ -102,17 +102,17 @@ async def test_aborted_schemas_count_against_the_limit_until_they_leave_the_comp
         why_unable=lambda request: None,
         check=lambda constraint: release.wait(30),
     )
-    desk = Dispatcher(
+    dispatcher = Dispatcher(
         engine, Channel(print), Limits(4, 4, 1000), lambda peer, message: sent.append(message), print
     )
 
     def submit(number):
         request = Submit(id=f"{number:032}", sampling=Sampling(1), constraint=Constraint("json_schema", "{}"))
-        desk.submit(QueuedRequest(request, prompt(0), b"peer", 50))
+        dispatcher.submit(QueuedRequest(request, prompt(0), b"peer", 50))
         return request.id
 
     for number in range(MAX_COMPILING_CONSTRAINTS + 3):
-        desk.abort(b"peer", submit(number))
+        dispatcher.abort(b"peer", submit(number))
     release.set()
     assert [message.reason for message in sent] == ["full"] * 3
     numbers = itertools.count(1000)

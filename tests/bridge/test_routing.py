@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from loadtest.servers import serve, wait_until
 from scheduler_bridge import prefix_hashes
-from scheduler_bridge.client.affinity import MAX_TURNS_UNASKED
+from scheduler_bridge.client.affinity import MAX_TURNS_WITHOUT_QUERY
 from scheduler_bridge.client.errors import NotAccepted
 from scheduler_bridge.client.link import Link
 from scheduler_bridge.protocol import Constraint
@@ -88,7 +88,7 @@ async def test_a_conversation_leaves_a_scheduler_with_a_long_prefill_ahead(rig):
 
 
 @pytest.fixture
-def surveys(monkeypatch):
+def cache_queries(monkeypatch):
     asked, calling = [], Link.calling
 
     def counted(link, method, **arguments):
@@ -99,15 +99,19 @@ def surveys(monkeypatch):
     return asked
 
 
-async def test_a_growing_conversation_stays_with_few_surveys_and_other_gateways_find_it(gateways, surveys):
+async def test_a_growing_conversation_stays_with_few_cache_queries_and_other_gateways_find_it(
+    gateways, cache_queries
+):
     ids, homes = prompt(7, 7000), set()
-    for turn in range(MAX_TURNS_UNASKED + 2):
-        homes.add((await ask(gateways[0], ids[: 3000 + 300 * turn], 1, lineage=1)).address)
-    assert surveys == ["survey"] * 2 * 4
+    for turn in range(MAX_TURNS_WITHOUT_QUERY + 2):
+        homes.add((await ask(gateways[0], ids[: 3000 + 300 * turn], 1, buffer_number=1)).address)
+    assert cache_queries == ["survey"] * 2 * 4
     assert homes == {(await ask(gateways[1], ids, 1)).address}
 
 
-async def test_a_scheduler_that_tells_no_backlog_is_surveyed_at_every_turn(gateways, surveys, monkeypatch):
+async def test_a_scheduler_that_tells_no_backlog_is_queried_at_every_turn(
+    gateways, cache_queries, monkeypatch
+):
     handle = Link._handle
 
     def as_released(link, message):
@@ -116,24 +120,24 @@ async def test_a_scheduler_that_tells_no_backlog_is_surveyed_at_every_turn(gatew
 
     monkeypatch.setattr(Link, "_handle", as_released)
     for turn in range(3):
-        await ask(gateways[0], SYSTEM[: 3000 + 300 * turn], 1, lineage=1)
-    assert len(surveys) == 3 * 4
+        await ask(gateways[0], SYSTEM[: 3000 + 300 * turn], 1, buffer_number=1)
+    assert len(cache_queries) == 3 * 4
 
 
 def test_digests_that_grow_with_a_conversation_equal_fresh_ones():
-    growing = prefix_hashes.GrowingLadder("salt")
+    growing = prefix_hashes.PrefixHasher("salt")
     for length in (1, 64, 65, 3000, 129, 3001, 4000):
-        assert growing.climb(SYSTEM[:length]) == prefix_hashes.climb(SYSTEM[:length], "salt")
+        assert growing.hashes(SYSTEM[:length]) == prefix_hashes.hash_prefixes(SYSTEM[:length], "salt")
 
 
 async def test_a_growing_conversation_hears_of_another_gateways_long_prefill_and_leaves(rig):
     pair = rig.several(2, "--sim-prefill-tokens-per-s", 20_000, "--context-length", 500_000)
     fleet, ids = await rig.fleet(*pair), prompt(1, 2200)
-    first = await ask(fleet, ids[:2000], lineage=1)
-    assert (await ask(fleet, ids[:2100], lineage=1)).address == first.address
+    first = await ask(fleet, ids[:2000], buffer_number=1)
+    assert (await ask(fleet, ids[:2100], buffer_number=1)).address == first.address
     await Reply(await rig.fleet(first.address), prompt(3, 400_000)).opened()
     await until(lambda: any((link.load.backlog_tokens or 0) > 100_000 for link in fleet.links))
-    assert (await ask(fleet, ids, lineage=1)).address != first.address
+    assert (await ask(fleet, ids, buffer_number=1)).address != first.address
 
 
 async def test_cap_context_and_capabilities_each_steer_a_request(rig):
@@ -168,7 +172,7 @@ async def test_each_conversation_keeps_to_one_rank(rig):
 async def test_one_scheduler_of_one_rank_is_sent_no_digests(rig):
     running = rig.start(odd={})
     await ask(await rig.fleet(running), SYSTEM, conversation="c")
-    assert "started on rank None, no trail" in running.log()
+    assert "started on rank None, no hashes" in running.log()
 
 
 async def test_a_frozen_scheduler_gets_no_requests_and_is_waited_for_once(rig):

@@ -9,21 +9,23 @@ from scheduler_bridge.engines.builtin.sequence import TokenSequence
 
 
 class Batcher:
+    """Decides which sequences run in each step, and preempts some when the cache is full."""
+
     def __init__(self, capacity: Capacity, cache: PrefixCache) -> None:
         self._capacity, self._cache = capacity, cache
-        self._sequences: list[TokenSequence] = []  # running and waiting, by rank
+        self._sequences: list[TokenSequence] = []  # running and waiting, by `order`
         self._free_slots = list(reversed(range(capacity.slots)))
         self.preemptions = 0
 
     def add(self, sequence: TokenSequence) -> None:
-        insort(self._sequences, sequence, key=attrgetter("rank"))
+        insort(self._sequences, sequence, key=attrgetter("order"))
 
     def remove(self, sequence: TokenSequence) -> None:
         self._sequences.remove(sequence)
         self._vacate(sequence)
 
     def plan(self) -> dict[TokenSequence, Chunk]:
-        """Never empty while there is a sequence: the first in rank can take any other's pages."""
+        """Never empty while there is a sequence: the first in order can take any other's pages."""
         for sequence in self._sequences:
             while sequence.decoding and not self._cache.grow(sequence):
                 self._preempt(self._running()[-1])
@@ -44,7 +46,7 @@ class Batcher:
         return chunks
 
     def _admit(self, sequence: TokenSequence) -> bool:
-        """Start it, at the cost of running sequences of a lower priority."""
+        """Start a sequence, preempting running ones of a lower priority if it needs their room."""
         running = self._running()
         # A spare page for each running reply, or this one would be preempted at once.
         while not (self._free_slots and self._cache.admit(sequence, self._free_slots[-1], len(running))):
@@ -60,7 +62,7 @@ class Batcher:
         return [sequence for sequence in self._sequences if sequence.slot is not None]
 
     def _preempt(self, sequence: TokenSequence) -> None:
-        """It waits again, and later resumes from whatever of its pages is still cached."""
+        """Make a sequence wait again. It later resumes from whatever of its pages is still cached."""
         self.preemptions += 1
         self._vacate(sequence)
 

@@ -33,8 +33,11 @@ class Reply:
 
 
 class BuiltinEngine:
+    """Forebay's own engine: continuous batching over a paged prefix cache, in PyTorch."""
+
     def __init__(self, model: Model, files: ModelFiles, device: torch.device, info: EngineInfo) -> None:
         self.info = info
+        self.max_batch_requests = model.capacity.slots
         self._model, self._device, self._eos_ids = model, device, files.eos_ids
         self._grammars = Grammars(files)
         self._think_end_id = files.added_tokens.get("</think>")

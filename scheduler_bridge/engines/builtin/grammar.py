@@ -17,7 +17,7 @@ _LOG_PREFIX = re.compile(r"\[[\d:]+\] \S+:\d+: ")
 
 
 class Matcher:
-    """One reply's place in its grammar."""
+    """One reply's position in its grammar."""
 
     def __init__(self, grammar: xgrammar.CompiledGrammar, vocab_size: int) -> None:
         self._matcher = xgrammar.GrammarMatcher(grammar)

@@ -1,4 +1,4 @@
-"""Who holds which page of the cache, and which prefixes the pages spell.
+"""Which pages of the cache are in use, and which prefix each one holds.
 
 A full page is named by a digest of the cache salt and every id up to its end. It keeps that name
 after its last holder lets go, until its memory is needed, so a later request can find it.
@@ -10,6 +10,8 @@ from itertools import takewhile
 
 
 class PagePool:
+    """Hands out the cache's pages. A released page keeps its prefix until the page is needed again."""
+
     def __init__(self, pages: int) -> None:
         self._total = pages
         self._untouched = iter(range(pages))
@@ -45,7 +47,7 @@ class PagePool:
         return page
 
     def publish(self, page: int, name: bytes) -> None:
-        """Name a held page. It takes over from a twin, which might be evicted from under its successors."""
+        """Name a held page. It replaces any page of that name, which could be evicted before later pages."""
         if (twin := self._page_of.get(name)) is not None:
             self._forget(twin)
         self._page_of[name], self._name_of[page] = page, name

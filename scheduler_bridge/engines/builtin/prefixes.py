@@ -8,6 +8,8 @@ from scheduler_bridge.engines.builtin.sequence import TokenSequence
 
 
 class PrefixCache:
+    """Gives a sequence its pages, reusing those that already hold the start of its prompt."""
+
     def __init__(self, capacity: Capacity, snapshots: Snapshots | None) -> None:
         self._page_tokens = capacity.page_tokens
         self._pool = PagePool(capacity.pages)
@@ -20,7 +22,7 @@ class PrefixCache:
         return self._pool.held * self._page_tokens
 
     def admit(self, sequence: TokenSequence, slot: int, spare_pages: int) -> bool:
-        """Give it its cached prefix and room for its other ids, if `spare_pages` are then left."""
+        """Give a sequence its cached prefix and pages for its other ids, if `spare_pages` are then left."""
         size = self._page_tokens
         # The last id is always computed, because its logits are needed.
         names = sequence.page_names(size)[: (sequence.length - 1) // size]
@@ -43,7 +45,7 @@ class PrefixCache:
         return True
 
     def grow(self, sequence: TokenSequence) -> bool:
-        """Make room for its newest id, if there is any."""
+        """Find a page for a sequence's newest id, if one is needed and free."""
         if len(sequence.pages) * self._page_tokens < sequence.length:
             if not self._pool.available():
                 return False
@@ -51,13 +53,13 @@ class PrefixCache:
         return True
 
     def chunk_limit(self, sequence: TokenSequence) -> int:
-        """Where its next chunk must end. Stopping just past a fork leaves a snapshot for the next to come."""
+        """Where a sequence's next chunk must end. Ending just past a fork leaves a snapshot to reuse."""
         if sequence.fork and sequence.computed <= sequence.fork:
             return min(sequence.fork + self._page_tokens, sequence.length)
         return sequence.length
 
     def advance(self, sequence: TokenSequence, slot: int, end: int) -> None:
-        """Record that the model has computed it up to `end`."""
+        """Record that the model has computed a sequence up to `end`."""
         size, start = self._page_tokens, sequence.computed
         names = sequence.page_names(size)
         for number in range(start // size, end // size):

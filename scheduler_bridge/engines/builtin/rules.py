@@ -8,6 +8,8 @@ from scheduler_bridge.protocol import Submit
 
 
 class ReplyRules:
+    """Follows one reply id by id, to limit what may come next and to say when it has ended."""
+
     def __init__(
         self,
         request: Submit,

@@ -16,6 +16,8 @@ HIGHEST_SCORE = 1e30  # a tiny repetition penalty would overflow float32
 
 
 class Sampler:
+    """Picks one request's next ids by its sampling settings, and keeps the counts for its penalties."""
+
     def __init__(
         self, sampling: Sampling, ids: Ids, resumed: int, vocab_size: int, device: torch.device
     ) -> None:

@@ -8,10 +8,12 @@ from scheduler_bridge.protocol import ID_DTYPE, Ids, Submit
 
 
 class TokenSequence:
+    """A request inside the engine: its prompt, its reply so far, and its share of the cache."""
+
     def __init__(self, request: Submit, prompt: Ids, arrival: int, context_length: int) -> None:
         self.id = request.id
         self.priority = request.priority
-        self.rank = (-request.priority, arrival)  # lower goes first
+        self.order = (-request.priority, arrival)  # lower goes first
         self.prompt_length = self.length = len(prompt)
         self.max_length = min(len(prompt) + request.sampling.max_tokens, context_length)
         self.ids = np.empty(self.max_length, ID_DTYPE)

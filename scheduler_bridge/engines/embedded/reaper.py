@@ -17,7 +17,7 @@ GRACE_S = 3.0
 
 
 def start() -> None:
-    # In a session of its own, a signal to the scheduler's process group passes it by.
+    # It runs in a session of its own, so that a signal to the scheduler's process group misses it.
     subprocess.Popen(
         [sys.executable, "-P", __file__, str(os.getpid())],
         stdin=subprocess.DEVNULL,

@@ -34,7 +34,7 @@ class Backend(Protocol):
 
 
 class RankWatch:
-    """Finds a hung rank. The scheduler's own watch sees only the whole engine, where the others hide it."""
+    """Finds a hung rank. The scheduler cannot, because the other ranks keep the engine stepping."""
 
     def __init__(self, stall_timeout_s: float) -> None:
         self._stall_timeout_s = stall_timeout_s
@@ -53,6 +53,8 @@ class RankWatch:
 
 
 class Relay:
+    """Runs one task for each request, which reads the engine's stream and passes on its outputs."""
+
     def __init__(
         self, backend: Backend, channel: Channel, eos_ids: frozenset[int], stall_timeout_s: float
     ) -> None:

@@ -51,6 +51,10 @@ def _fail_launch(*_: object) -> None:
 
 
 class SGLangEngine:
+    """Starts SGLang, and serves the scheduler's requests with it."""
+
+    max_batch_requests = None
+
     def __init__(self, settings: SchedulerSettings) -> None:
         self._settings = settings
         self._files = fetch(settings.model, settings.revision)

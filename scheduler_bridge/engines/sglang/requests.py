@@ -67,7 +67,7 @@ def to_output(request: Submit, chunk: Mapping[str, Any]) -> Output:
     meta = chunk["meta_info"]
     finish = meta["finish_reason"] or {}
     if finish.get("type") == "abort":
-        # Not ours, since we stop reading when we abort. A refusal carries an id that was never sampled.
+        # SGLang's own abort: after ours we stop reading. A refusal carries an id that was never sampled.
         return Output(
             request.id, finish="error", error=one_line(finish.get("message") or "SGLang aborted it")
         )

@@ -35,6 +35,8 @@ def _tokens_in(blocks: int) -> int:
 
 
 class BlockCache:
+    """Counts the tokens that a real prefix cache would find, and evicts the least recently used."""
+
     def __init__(self, capacity_tokens: int) -> None:
         self.capacity_tokens = capacity_tokens
         self.used_tokens = 0

@@ -74,7 +74,7 @@ class Replies:
                 return reply
         if self._think_close not in said:
             return next(self._turns)
-        # The gateway closed the reasoning early. The answer is that of the reply which reasons so.
+        # The gateway closed the reasoning early. Answer from the reply whose reasoning began so.
         thought = said[: said.index(self._think_close)]
         begun = [
             each for each in self._script if each[: len(thought)] == thought and self._think_close in each

@@ -77,6 +77,10 @@ class StepLog(StatLoggerBase):  # type: ignore[misc]
 
 
 class VllmEngine:
+    """Starts vLLM, and serves the scheduler's requests with it."""
+
+    max_batch_requests = None
+
     def __init__(self, settings: SchedulerSettings) -> None:
         self._settings = settings
         self._files = fetch(settings.model, settings.revision)

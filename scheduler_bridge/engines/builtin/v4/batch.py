@@ -28,6 +28,8 @@ class Batch:
 
 @dataclass(frozen=True)
 class Layout:
+    """The fixed shape of a step's packed array, which lets a captured graph be replayed on it."""
+
     rows: int
     chunks: int  # at most
     spare_slot: int

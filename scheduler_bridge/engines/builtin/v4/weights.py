@@ -10,6 +10,8 @@ KEEP_FLOAT32 = ("_hc.", "hc_head.", "norm.", "sinks", "bias")
 
 
 class Weights:
+    """Holds V4's tensors by name, each in the type in which it is used."""
+
     def __init__(self, source: Any, dtype: torch.dtype) -> None:
         """`source` is transformers' `DeepseekV4ForCausalLM`."""
         self.config, self.dtype, self.device = source.config, dtype, source.device

@@ -17,13 +17,13 @@ few_ids = st.lists(st.integers(0, 1), max_size=4)
 
 @settings(derandomize=True, max_examples=300, database=None, deadline=None)
 @given(few_ids, st.lists(st.tuples(st.integers(0, 8), few_ids)))
-def test_a_lineage_takes_exactly_the_prompts_that_agree_with_it_and_changes_none(longest, turns):
-    lineage = PromptBuffer(np.array(longest, ID_DTYPE))
-    given_out = [(lineage.first, longest)]
+def test_a_prompt_buffer_takes_exactly_the_prompts_that_agree_with_it_and_changes_none(longest, turns):
+    buffer = PromptBuffer(np.array(longest, ID_DTYPE))
+    given_out = [(buffer.first, longest)]
     for known, new in turns:
         wanted = longest[:known] + new
         agrees = known <= len(longest) and wanted[: len(longest)] == longest[: len(wanted)]
-        ids = lineage.extend(known, np.array(new, ID_DTYPE))
+        ids = buffer.extend(known, np.array(new, ID_DTYPE))
         assert (ids is not None) == agrees
         if agrees:
             given_out.append((ids, wanted))
@@ -31,12 +31,12 @@ def test_a_lineage_takes_exactly_the_prompts_that_agree_with_it_and_changes_none
     assert all(ids.tolist() == wanted and not ids.flags.writeable for ids, wanted in given_out)
 
 
-def test_a_scheduler_keeps_recent_lineages_within_its_bound_and_apart_by_gateway(monkeypatch):
+def test_a_scheduler_keeps_recent_buffers_within_its_bound_and_apart_by_gateway(monkeypatch):
     monkeypatch.setattr(kept_prompts, "MAX_BYTES", 2 * PromptBuffer(prompt(0)).nbytes)
     kept = kept_prompts.KeptPrompts()
 
-    def send(peer, lineage, omitted, ids):
-        request = Submit(id="", sampling=Sampling(1), lineage=lineage, omitted=omitted)
+    def send(peer, buffer_number, omitted, ids):
+        request = Submit(id="", sampling=Sampling(1), buffer_number=buffer_number, omitted=omitted)
         whole = kept.whole_prompt(peer, request, ids)
         return None if whole is None else whole.tolist()
 
@@ -59,7 +59,7 @@ async def test_only_new_ids_are_sent_unless_the_scheduler_lacks_the_old(rig, mon
     async def lengths_sent(length):
         expected = (await ask(fleet, ids[:length], 12)).ids
         sent.clear()
-        assert (await ask(fleet, ids[:length], 12, lineage=7)).ids == expected
+        assert (await ask(fleet, ids[:length], 12, buffer_number=7)).ids == expected
         return sent.copy()
 
     monkeypatch.setattr(Wire, "send", record)
@@ -82,11 +82,11 @@ async def test_only_new_ids_are_sent_unless_the_scheduler_lacks_the_old(rig, mon
     assert await lengths_sent(outgrown + 5) == [5, outgrown + 5]
 
 
-async def test_a_moved_reply_does_not_become_part_of_its_lineage(rig):
+async def test_a_moved_reply_does_not_become_part_of_its_prompt_buffer(rig):
     fleet = await rig.fleet(*rig.several(2, "--sim-token-ms", 10))
-    moved = await Reply(fleet, prompt(0), 60, lineage=1).begun()
+    moved = await Reply(fleet, prompt(0), 60, buffer_number=1).begun()
     rig.by_address[moved.address].process.send_signal(signal.SIGKILL)
     await moved.ended()
     assert moved.stream.moves == 1
     following = prompt(1, 100, after=prompt(0))
-    assert (await ask(fleet, following, 12, lineage=1)).ids == (await ask(fleet, following, 12)).ids
+    assert (await ask(fleet, following, 12, buffer_number=1)).ids == (await ask(fleet, following, 12)).ids
