@@ -14,6 +14,13 @@ class InvalidRequest(RequestError):
     code = "invalid_request"
 
 
+class UnsupportedField(InvalidRequest):
+    """A field that asks for something the gateway cannot do. Ignoring it would mislead the client."""
+
+    def __init__(self, field: str, advice: str = "") -> None:
+        super().__init__(f"{field}: not supported; {advice}" if advice else f"{field}: not supported")
+
+
 class PromptTooLong(InvalidRequest):
     code = "context_length_exceeded"
 

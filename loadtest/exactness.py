@@ -14,9 +14,10 @@ import click
 import msgspec
 import tokenizers
 
+from gateway.json_types import JsonObject
 from gateway.tokens.assembly import control_table, encode_pieces, encode_small
 from gateway.tokens.backends import Backend, Fast, Reference
-from gateway.tokens.cuts import Json, safe_cuts
+from gateway.tokens.cuts import safe_cuts
 from gateway.tokens.pieces import cut_prompt
 from gateway.tokens.segments import Segments
 from loadtest.v4_folder import v4_folder
@@ -85,8 +86,8 @@ def awkward_prompt(rng: random.Random, added: list[str]) -> Segments | str:
 class Oracle:
     """The right ids, from `tokenizers` alone."""
 
-    def __init__(self, description: Json) -> None:
-        def load(changes: Json) -> tokenizers.Tokenizer:
+    def __init__(self, description: JsonObject) -> None:
+        def load(changes: JsonObject) -> tokenizers.Tokenizer:
             changed = description | {"truncation": None, "padding": None} | changes
             return tokenizers.Tokenizer.from_buffer(msgspec.json.encode(changed))
 
@@ -110,7 +111,9 @@ class Oracle:
         ]
 
 
-def compare(description: Json, comparisons: int, seed: int) -> Iterator[tuple[str, bool, Segments | str]]:
+def compare(
+    description: JsonObject, comparisons: int, seed: int
+) -> Iterator[tuple[str, bool, Segments | str]]:
     """For each prompt and each way to encode it: the way, whether its ids are right, and the prompt."""
     cuts = safe_cuts(description)
     if cuts is None:

@@ -52,5 +52,5 @@ def mend_surrogates(json: bytes) -> bytes:
     """Half an emoji, cut by some tool long ago, must not fail every later turn."""
     if b"\0" in json or (b"\\ud" not in json and b"\\uD" not in json):
         return json
-    # Escaped backslashes step aside as NULs, which valid JSON never holds.
+    # Escaped backslashes are replaced with NULs for the moment; valid JSON never holds a NUL.
     return _LONE_SURROGATE.sub(rb"\\ufffd", json.replace(b"\\\\", b"\0\0")).replace(b"\0\0", b"\\\\")

@@ -68,6 +68,8 @@ def read_keys(path: Path) -> dict[bytes, Key]:
 
 
 class ApiKeys:
+    """Identifies a request's key, counts each key's open requests, and reloads the key file."""
+
     def __init__(self, shared_key: str | None, path: Path | None) -> None:
         self.required = bool(shared_key or path)
         self._path = path

@@ -17,7 +17,7 @@ async def check(model: Model, exchange: Exchange, prompt: TokenizedPrompt[R]) ->
     """Settles the sampling, the grammar, and how the reply will be read. Raises for what cannot be served."""
     template, setup, request = model.template, prompt.setup, prompt.request
     policy, fields = model.turn_policy, request.sampling()
-    ending, continue_final = prompt.reading.ending, prompt.reading.continue_final
+    ending, continue_final = prompt.notes.ending, prompt.notes.continue_final
     constraint = None
     if setup.is_constrained:
         constraint = await by_size(len(exchange.body), partial(template.constraint, setup))

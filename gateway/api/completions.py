@@ -10,7 +10,7 @@ from gateway.api.raw_constraints import schema_constraint
 from gateway.api.submitting import submit
 from gateway.api.token_lists import prompts_to_ids, read_request, rows_of
 from gateway.conversation.fields import RequestFields
-from gateway.errors import InvalidRequest
+from gateway.errors import InvalidRequest, UnsupportedField
 from gateway.generation.choice import Choice, plain_text
 from gateway.generation.generation import Generation, GenerationRequest
 from gateway.generation.sending import GeneratedResponse
@@ -25,6 +25,8 @@ DEFAULT_MAX_TOKENS = 16  # OpenAI's
 
 
 class CompletionRequest(RequestFields, kw_only=True):
+    """The body of `POST /v1/completions`."""
+
     refused: ClassVar[dict[str, str]] = {
         **RequestFields.refused,
         "suffix": "write the model's fill-in-the-middle tokens in the prompt",
@@ -42,9 +44,9 @@ class CompletionRequest(RequestFields, kw_only=True):
     def check_supported(self) -> None:
         super().check_supported()
         if self.thinking_budget not in (None, -1):
-            raise InvalidRequest("thinking_budget: not supported; use /v1/chat/completions or /generate")
+            raise UnsupportedField("thinking_budget", "use /v1/chat/completions or /generate")
         if self.best_of not in (None, 1, self.n):
-            raise InvalidRequest("best_of: not supported; use n")
+            raise UnsupportedField("best_of", "use n")
         if self.echo and self.logprobs is not None:
             raise InvalidRequest("echo: not supported with logprobs, which cover the reply only")
 
@@ -65,7 +67,7 @@ async def complete(services: Services, exchange: Exchange) -> Response:
     )
     constraint = await by_size(len(exchange.body), request.constraint) if request.response_format else None
     rows = rows_of(request.prompt, "prompt")
-    asks = [
+    requests = [
         GenerationRequest(
             ids=ids,
             fields=request,
@@ -78,14 +80,14 @@ async def complete(services: Services, exchange: Exchange) -> Response:
         )
         for (field, _), ids in zip(rows, await prompts_to_ids(services, exchange, rows), strict=True)
     ]
-    generation = services.model.new_generation(exchange.key, asks)
+    generation = services.model.new_generation(exchange.key, requests)
 
     def echoes() -> list[str]:
         texts = (
             prompt
             if isinstance(prompt, str)
-            else services.model.vocabulary.decode(ask.ids.tolist(), request.skip_special_tokens)
-            for (_, prompt), ask in zip(rows, asks, strict=True)
+            else services.model.vocabulary.decode(prompt_request.ids.tolist(), request.skip_special_tokens)
+            for (_, prompt), prompt_request in zip(rows, requests, strict=True)
         )
         return [text for text in texts for _ in range(request.n or 1)]
 
@@ -100,6 +102,8 @@ async def complete(services: Services, exchange: Exchange) -> Response:
 
 
 class CompletionWriter(ChunkWriter):
+    """Writes a generation as an OpenAI text completion, whole or as a stream of chunks."""
+
     def __init__(
         self,
         generation: Generation,

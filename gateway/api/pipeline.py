@@ -25,11 +25,11 @@ async def generate(
     if services.settings.request_log == "prompts":
         record.prompt = await prompt_text(services, exchange, kind)
 
-    known = resume(preprocessor, kind, body, exchange.key.name)
-    parsed = await parse(preprocessor, kind, body, known)
+    lookup = resume(preprocessor, kind, body, exchange.key.name)
+    parsed = await parse(preprocessor, kind, body, lookup)
     rendering = render(preprocessor, parsed)
     prompt = await tokenize(preprocessor, rendering, record, limit)
-    if known:  # while the scheduler considers the request
+    if lookup:  # caching is deferred, so that it overlaps the wait for the scheduler
         exchange.defer(partial(remember, preprocessor, prompt, record))
     generation = await check(model, exchange, prompt)
     await submit(services, exchange, generation)
@@ -39,8 +39,8 @@ async def generate(
 async def prompt_ids(services: Services, exchange: Exchange, kind: type[R]) -> Ids:
     """The same ids, for a route that only counts or shows them."""
     preprocessor, limit = services.model.preprocessor, services.model.limits.max_counted_tokens
-    known = resume(preprocessor, kind, exchange.body, exchange.key.name)
-    parsed = await parse(preprocessor, kind, exchange.body, known)
+    lookup = resume(preprocessor, kind, exchange.body, exchange.key.name)
+    parsed = await parse(preprocessor, kind, exchange.body, lookup)
     return (await tokenize(preprocessor, render(preprocessor, parsed), exchange.record, limit)).ids
 
 

@@ -26,10 +26,10 @@ GET, POST = ("GET", "HEAD"), ("POST",)
 class Route(NamedTuple):
     endpoint: Callable[[Services, Exchange], Awaitable[Response]]
     methods: tuple[str, ...] = POST
-    generates: bool = False  # then a full scheduler refuses it before its body is read
+    generates: bool = False  # if so, a full scheduler refuses it before its body is read
     error_body: Callable[[RequestError], object] = openai.error_body
-    is_probe: bool = False  # then it needs no key, and is neither logged nor counted
-    is_polled: bool = False  # then it is logged only when it fails
+    is_probe: bool = False  # if so, it needs no key, and is neither logged nor counted
+    is_polled: bool = False  # if so, it is logged only when it fails
 
 
 ROUTES = {

@@ -6,7 +6,7 @@ from operator import attrgetter
 from typing import Any, ClassVar
 
 from gateway.admission.sampling import CacheSalt, Label, Priority, SamplingFields
-from gateway.errors import InvalidRequest
+from gateway.errors import UnsupportedField
 
 _GRAMMARS = (
     "guided_json",
@@ -22,6 +22,8 @@ _GRAMMARS = (
 
 
 class RequestFields(SamplingFields, kw_only=True):
+    """The base of those routes' requests: their common options, and the fields that they refuse."""
+
     # Fields that promise something about the output which the gateway cannot keep, and what to do instead.
     refused: ClassVar[dict[str, str]] = {
         **dict.fromkeys(_GRAMMARS, "use a reply format, or a grammar on /generate"),
@@ -61,7 +63,7 @@ class RequestFields(SamplingFields, kw_only=True):
     def check_supported(self) -> None:
         if any(_refused_values(type(self))(self)):
             name = next(name for name in self.refused if getattr(self, name))
-            raise InvalidRequest(f"{name}: not supported; {self.refused[name]}")
+            raise UnsupportedField(name, self.refused[name])
 
 
 @cache

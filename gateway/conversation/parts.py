@@ -106,7 +106,7 @@ def read_object(raw: Raw, where: str) -> dict[str, Any] | None:
 
 
 def _too_deep(text: str, value: object) -> bool:
-    # Counting brackets spares nearly every value the walk.
+    # Counting brackets is cheap, and shows for nearly every value that its depth need not be measured.
     return text.count("{") + text.count("[") > MAX_NESTING and nests_deeper(value, MAX_NESTING)
 
 

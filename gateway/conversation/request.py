@@ -193,7 +193,7 @@ class ConversationRequest(RequestFields, kw_only=True):
         for index, item in enumerate(items):
             try:
                 decoded = decoder(item)
-            except (msgspec.MsgspecError, ValueError, RecursionError):  # only now is its place spelled out
+            except (msgspec.MsgspecError, ValueError, RecursionError):  # its path is built only on errors
                 decoded = decode(decoder, item, f"{field}[{index}]")
             yield index, decoded
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from gateway.formats import grammar
-from gateway.formats.grammar import Json
+from gateway.json_types import JsonObject
 from gateway.reply.marks import DSML, STAND_INS
 from gateway.reply.schemas import declared_parameters
 from gateway.reply.tags import Repair, Schemas, Tag, TagKind
@@ -53,13 +53,13 @@ class DsmlFormat:
         return DsmlScanner(tools)
 
     def grammar(
-        self, tools: Sequence[tuple[str, Json | None]], *, parallel: bool, in_block: bool
-    ) -> list[Json]:
+        self, tools: Sequence[tuple[str, JsonObject | None]], *, parallel: bool, in_block: bool
+    ) -> list[JsonObject]:
         calls = grammar.one_or_more([self._call(*tool) for tool in tools], at_most_one=not parallel)
         rest = [calls, grammar.literal(f"</{DSML}{self.block}>")]
         return rest if in_block else [grammar.literal(f"<{DSML}{self.block}>\n"), *rest]
 
-    def _call(self, name: str, schema: Json | None) -> Json:
+    def _call(self, name: str, schema: JsonObject | None) -> JsonObject:
         if schema is None:
             arguments = grammar.text_without(DSML + self.invoke, DSML + self.block)
         else:
@@ -68,6 +68,8 @@ class DsmlFormat:
 
 
 class DsmlScanner:
+    """Finds DSML tags in a reply's text as it streams, holding back text that may begin a tag."""
+
     gap = GAP
     holds_arguments = False
 

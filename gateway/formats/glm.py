@@ -9,7 +9,7 @@
 from collections.abc import Sequence
 
 from gateway.formats import grammar
-from gateway.formats.grammar import ARGUMENT_SPACES, Json
+from gateway.formats.grammar import ARGUMENT_SPACES
 from gateway.formats.scanning import (
     CLOSE,
     END_OF_REPLY,
@@ -18,9 +18,10 @@ from gateway.formats.scanning import (
     SPACE,
     Pattern,
     PatternScanner,
-    State,
+    PatternSet,
     literal,
 )
+from gateway.json_types import JsonObject
 from gateway.reply.tags import Schemas, Tag
 
 _KEY = (*literal("<arg_key>"), r"([^<>\n]{1,256}+)", *literal("</arg_key>"))
@@ -28,20 +29,20 @@ _PARAMETER = (*_KEY, SPACE, *literal("<arg_value>"))
 
 # A sentence that mentions `<tool_call>` makes no call, so a name does not begin with punctuation.
 _NAME = rf"(?=[\w$@]){NAME}"
-_TEXT = State(
+_TEXT = PatternSet(
     *(
         Pattern("call_open", (*literal(OPEN), r"\n?", _NAME), (SPACE, *after))
         for after in (literal("<arg_key>"), literal(CLOSE), [r"\{"])
     ),
     is_plain=True,
 )
-_CALLING = State(
+_CALLING = PatternSet(
     Pattern("parameter_open", _PARAMETER),
     Pattern("call_close", literal(CLOSE)),
     Pattern("unreadable", literal("<arg_")),
 )
 # Values are not escaped, so a closer counts only if the call goes on after it.
-_VALUE = State(
+_VALUE = PatternSet(
     *(
         Pattern("parameter_close", literal("</arg_value>"), (SPACE, *after))
         for after in (literal("<arg_"), literal(CLOSE), literal(OPEN), [END_OF_REPLY])
@@ -63,12 +64,12 @@ class GlmFormat:
         return GlmScanner(tools)
 
     def grammar(
-        self, tools: Sequence[tuple[str, Json | None]], *, parallel: bool, in_block: bool
-    ) -> list[Json]:
+        self, tools: Sequence[tuple[str, JsonObject | None]], *, parallel: bool, in_block: bool
+    ) -> list[JsonObject]:
         return [grammar.one_or_more([_call(*tool) for tool in tools], at_most_one=not parallel)]
 
 
-def _call(name: str, schema: Json | None) -> Json:
+def _call(name: str, schema: JsonObject | None) -> JsonObject:
     if schema is None:
         any_arguments = grammar.sequence(grammar.literal("<arg_key>"), grammar.text_without(CLOSE))
         arguments = grammar.sequence(grammar.optional(grammar.literal("\n")), grammar.optional(any_arguments))

@@ -12,8 +12,9 @@ import re
 from collections.abc import Sequence
 
 from gateway.formats import grammar
-from gateway.formats.grammar import ARGUMENT_SPACES, Json
-from gateway.formats.scanning import CLOSE, NAME, OPEN, SPACE, Pattern, PatternScanner, State, literal
+from gateway.formats.grammar import ARGUMENT_SPACES
+from gateway.formats.scanning import CLOSE, NAME, OPEN, SPACE, Pattern, PatternScanner, PatternSet, literal
+from gateway.json_types import JsonObject
 from gateway.reply.arguments import from_python, type_of_json
 from gateway.reply.marks import spell
 from gateway.reply.schemas import allowed_types, declared_parameters
@@ -36,8 +37,8 @@ _KEY = (SPACE, ",?", SPACE, '"', r'((?:[^"\\]|\\(?:.|\Z)){0,256}+)', '"', *_COLO
 
 # A sentence that mentions `<tool_call>` opens no block.
 _OPENER = Pattern("block_open", _OPEN, (r"\{", SPACE, "[\"']"))
-_TEXT = State(_OPENER, is_plain=True)
-_BLOCK = State(
+_TEXT = PatternSet(_OPENER, is_plain=True)
+_BLOCK = PatternSet(
     Pattern("call_open", (r"\{", SPACE, *_NAME)),
     *(Pattern("name_last", (r"\{", SPACE), key) for key in _ARGUMENTS_KEYS),
     Pattern("punctuation", [r"[,\]}]"]),
@@ -45,33 +46,35 @@ _BLOCK = State(
     Pattern("broken", [r"\{"]),
     _OPENER,
 )
-_NAME_LAST = State(Pattern("late_name", (",", SPACE, *_NAME, *_BRACE), (SPACE, *literal(CLOSE))))
-_NAMED = State(
+_NAME_LAST = PatternSet(Pattern("late_name", (",", SPACE, *_NAME, *_BRACE), (SPACE, *literal(CLOSE))))
+_NAMED = PatternSet(
     *(Pattern("arguments", (*_COMMA, *key, *_COLON, r"\{")) for key in _ARGUMENTS_KEYS),
     *(Pattern("quoted_arguments", (*_COMMA, *key, *_COLON, '"')) for key in _ARGUMENTS_KEYS),
     Pattern("call_close", (*_COMMA, *_ARGUMENTS_KEYS[0], *_COLON, *literal("null"), *_BRACE)),
     Pattern("broken", _BRACE, (*_COMMA, '"')),
     Pattern("call_close", _BRACE),
 )
-_ARGUMENTS = State(
+_ARGUMENTS = PatternSet(
     Pattern("string", (*_KEY, '"')),
     Pattern("value", _KEY, [r'[^\s",}]']),
     Pattern("broken", (*_BRACE, *_BRACE), (*_COMMA, '"')),  # closed too early: more arguments follow
     Pattern("call_close", (SPACE, ",?", *_BRACE, *_BRACE)),
     Pattern("early_close", _BRACE, (SPACE, *literal(CLOSE))),  # the last brace is missing
 )
-_STRING = State(*(Pattern("escape", steps) for steps in _ESCAPES), Pattern("string_end", ['"']))
-_QUOTED_ARGUMENTS = State(
+_STRING = PatternSet(*(Pattern("escape", steps) for steps in _ESCAPES), Pattern("string_end", ['"']))
+_QUOTED_ARGUMENTS = PatternSet(
     *(Pattern("escape", steps) for steps in _ESCAPES),
     Pattern("call_close", ('"', *_BRACE)),
     Pattern("broken", ['"']),
 )
-_VALUE = State(Pattern("deeper", [r"[\[{]"]), Pattern("value_end", [], ["[,}]"]), Pattern("broken", ['"']))
-_NESTED = State(
+_VALUE = PatternSet(
+    Pattern("deeper", [r"[\[{]"]), Pattern("value_end", [], ["[,}]"]), Pattern("broken", ['"'])
+)
+_NESTED = PatternSet(
     Pattern("deeper", [r"[\[{]"]), Pattern("shallower", [r"[\]}]"]), Pattern("nested_string", ['"'])
 )
-_NESTED_STRING = State(Pattern("nested_escape", (r"\\", ".")), Pattern("nested_string_end", ['"']))
-_BROKEN = State(Pattern("broken", ["(?!)"]))  # to the end of the reply
+_NESTED_STRING = PatternSet(Pattern("nested_escape", (r"\\", ".")), Pattern("nested_string_end", ['"']))
+_BROKEN = PatternSet(Pattern("broken", ["(?!)"]))  # to the end of the reply
 
 _AFTER = {
     "block_open": _BLOCK,
@@ -102,14 +105,14 @@ class HermesFormat:
         return HermesScanner(tools)
 
     def grammar(
-        self, tools: Sequence[tuple[str, Json | None]], *, parallel: bool, in_block: bool
-    ) -> list[Json]:
+        self, tools: Sequence[tuple[str, JsonObject | None]], *, parallel: bool, in_block: bool
+    ) -> list[JsonObject]:
         return [
             grammar.one_or_more([_call(*tool) for tool in tools], separator="\n", at_most_one=not parallel)
         ]
 
 
-def _call(name: str, schema: Json | None) -> Json:
+def _call(name: str, schema: JsonObject | None) -> JsonObject:
     arguments = grammar.json_value(schema or {"type": "object"}, "json", ARGUMENT_SPACES)
     return grammar.tag(f'{OPEN}\n{{"name": "{name}", "arguments": ', arguments, f"}}\n{CLOSE}")
 
@@ -119,8 +122,8 @@ class HermesScanner(PatternScanner):
 
     def __init__(self, tools: Schemas) -> None:
         super().__init__(tools, _TEXT)
-        self._schema: Json = {}  # of the open call's tool
-        self._declared: Json = {}
+        self._schema: JsonObject = {}  # of the open call's tool
+        self._declared: JsonObject = {}
         self._in_parameter = False  # until the next key or the call's end shows that the value was whole
         self._depth = 0  # of brackets, inside a value
         self._value: list[str] = []  # one that is no string, until its end shows whether it is JSON

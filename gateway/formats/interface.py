@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from gateway.formats.grammar import Json
+from gateway.json_types import JsonObject
 from gateway.reply.tags import Scanner, Schemas
 
 
@@ -24,8 +24,8 @@ class CallFormat(Protocol):
         """A new one, for one reply."""
 
     def grammar(
-        self, tools: Sequence[tuple[str, Json | None]], *, parallel: bool, in_block: bool
-    ) -> list[Json]:
+        self, tools: Sequence[tuple[str, JsonObject | None]], *, parallel: bool, in_block: bool
+    ) -> list[JsonObject]:
         """The parts, in order, of one call or more, as formats of an xgrammar structural tag.
 
         Each tool comes with the schema that its arguments must fit, if any. `in_block`: the prompt has

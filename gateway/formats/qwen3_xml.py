@@ -12,7 +12,7 @@ a.txt
 from collections.abc import Sequence
 
 from gateway.formats import grammar
-from gateway.formats.grammar import ARGUMENT_SPACES, Json
+from gateway.formats.grammar import ARGUMENT_SPACES
 from gateway.formats.scanning import (
     CLOSE,
     END_OF_REPLY,
@@ -21,9 +21,10 @@ from gateway.formats.scanning import (
     SPACE,
     Pattern,
     PatternScanner,
-    State,
+    PatternSet,
     literal,
 )
+from gateway.json_types import JsonObject
 from gateway.reply.tags import Schemas, Tag
 
 _CALL, _CALL_END = (*literal("<function="), NAME, ">"), literal("</function>")
@@ -32,14 +33,14 @@ _PARAMETER = (*literal("<parameter="), r"([^<>\n]{1,256}+)", ">", r"\n?")
 # A sentence that mentions `<tool_call>` opens no block.
 _OPENER = Pattern("block_open", literal(OPEN), (SPACE, *literal("<function=")))
 _CLOSER = Pattern("block_close", literal(CLOSE))
-_TEXT = State(_OPENER, Pattern("call_open", _CALL), is_plain=True)
-_BLOCK = State(
+_TEXT = PatternSet(_OPENER, Pattern("call_open", _CALL), is_plain=True)
+_BLOCK = PatternSet(
     _OPENER,
     Pattern("call_open", _CALL),
     _CLOSER,
     *(Pattern("unreadable", literal(start)) for start in ("<function=", "<parameter=")),
 )
-_CALLING = State(
+_CALLING = PatternSet(
     Pattern("parameter_open", _PARAMETER),
     Pattern("call_close", _CALL_END),
     _CLOSER,
@@ -47,7 +48,7 @@ _CALLING = State(
     Pattern("call_open", _CALL),
 )
 # Values are not escaped, so a closer counts only if the call goes on after it.
-_VALUE = State(
+_VALUE = PatternSet(
     *(
         Pattern("parameter_close", (r"\n?", *literal("</parameter>")), (SPACE, *after))
         for after in (_PARAMETER, _CALL_END, literal(CLOSE), literal(OPEN), [END_OF_REPLY])
@@ -73,14 +74,14 @@ class Qwen3XmlFormat:
         return Qwen3XmlScanner(tools)
 
     def grammar(
-        self, tools: Sequence[tuple[str, Json | None]], *, parallel: bool, in_block: bool
-    ) -> list[Json]:
+        self, tools: Sequence[tuple[str, JsonObject | None]], *, parallel: bool, in_block: bool
+    ) -> list[JsonObject]:
         return [
             grammar.one_or_more([_call(*tool) for tool in tools], separator="\n", at_most_one=not parallel)
         ]
 
 
-def _call(name: str, schema: Json | None) -> Json:
+def _call(name: str, schema: JsonObject | None) -> JsonObject:
     if schema is None:
         arguments = grammar.text_without("</function>", CLOSE)
     else:
@@ -89,6 +90,8 @@ def _call(name: str, schema: Json | None) -> Json:
 
 
 class Qwen3XmlScanner(PatternScanner):
+    """Finds the tags of Qwen3's XML calls in a reply as it streams."""
+
     def __init__(self, tools: Schemas) -> None:
         super().__init__(tools, _TEXT)
 

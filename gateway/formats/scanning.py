@@ -42,7 +42,7 @@ class Pattern:
         return first + "".join(rf"(?:\Z|{step}" for step in middle) + r"\Z" + ")" * len(middle)
 
 
-class State:
+class PatternSet:
     """The patterns that count at one place in a reply. Where two begin together, the first one wins."""
 
     def __init__(self, *patterns: Pattern, is_plain: bool = False) -> None:
@@ -58,7 +58,7 @@ class PatternScanner(ABC):
 
     gap = None
 
-    def __init__(self, tools: Schemas, state: State) -> None:
+    def __init__(self, tools: Schemas, state: PatternSet) -> None:
         self.held = ""  # a possible start of a pattern
         self._tools = tools
         self._state = state

@@ -1,10 +1,9 @@
 """One reply in the making: a scheduler's outputs in, events out."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 from typing import Literal
 
-from gateway.reply.events import CallArguments, CallEnd, CallStart, Event, Text, Thought
+from gateway.reply.events import CallEnd, CallStart, Event, Text
 from gateway.reply.reader import Reader
 from scheduler_bridge.protocol import Finish, Ids, Logprobs, Output, Submit
 
@@ -27,10 +26,11 @@ class Choice:
         self.cached_tokens = 0
         self.finish: Literal["stop", "length", "abort"] | None = None
         self.matched: str | int | None = None  # the stop string or id
-        self.events: list[Event] = []  # all of them, unless the reply is streamed
+        self.events: list[Event] = []  # every event so far; a streamed reply keeps none
         self.unread: list[Output] = []
-        self.repairs: list[str] = []  # the kinds of those that were not the reader's
-        self._check_at = NEVER  # the length at which the reply is next looked at
+        self.repairs: list[str] = []  # the kind of each repair, apart from those that the reader counts
+        # From this many ids on, `read` always goes through `_read`, where `TurnChoice` checks the reasoning.
+        self._check_at = NEVER
         self._keep_stop = keep_stop
         self._last_call_event: type[Event] | None = None
 
@@ -61,13 +61,7 @@ class Choice:
             if output.cached_tokens and not self.ids and "empty_turn" not in self.repairs:
                 self.cached_tokens = min(output.cached_tokens, len(self.prompt_ids))
         self.ids += new_ids
-        if len(self.ids) >= self._check_at:
-            return self._read_to_check(new_ids, outputs[-1].finish)
         return self._read(new_ids, outputs[-1].finish)
-
-    def _read_to_check(self, new_ids: list[int], finish: Finish | None) -> list[Event]:
-        """For a subclass that sets `_check_at`."""
-        raise NotImplementedError
 
     def _read(self, new_ids: list[int], finish: Finish | None) -> list[Event]:
         last = [new_ids.pop()] if finish == "stop" and new_ids else []
@@ -101,38 +95,6 @@ class Choice:
             self.finish, self.matched = "stop", reader.stop
             del self.ids[self.text_ids :], self.logprobs[self.text_ids :]
         return events
-
-
-@dataclass(slots=True)
-class ReplyPart:
-    """A whole thought, text or call."""
-
-    kind: Literal["thought", "text", "call"]
-    name: str = ""  # a call's
-    closed: bool = False  # false for a call that was cut off
-    pieces: list[str] = field(default_factory=list)
-
-    @property
-    def text(self) -> str:
-        return "".join(self.pieces)
-
-
-def parts(events: Iterable[Event]) -> list[ReplyPart]:
-    found: list[ReplyPart] = []
-    for event in events:
-        match event:
-            case Thought(text) | Text(text):
-                kind: Literal["thought", "text"] = "thought" if isinstance(event, Thought) else "text"
-                if not found or found[-1].kind != kind:
-                    found.append(ReplyPart(kind))
-                found[-1].pieces.append(text)
-            case CallStart(name):
-                found.append(ReplyPart("call", name))
-            case CallArguments(text):
-                found[-1].pieces.append(text)
-            case CallEnd():
-                found[-1].closed = True
-    return found
 
 
 def plain_text(events: Iterable[Event]) -> str:

@@ -20,7 +20,7 @@ _STREAM_HEADERS = (
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 )
-MAX_UNREAD_TOKENS = 65_536  # what a slow reader may hold
+MAX_UNREAD_TOKENS = 65_536  # how far a slow client may fall behind
 BYTES_PER_TOKEN, BYTES_PER_LOGPROB = 8, 1024  # roughly, to choose where a whole reply is written
 
 

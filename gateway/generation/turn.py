@@ -51,12 +51,12 @@ class TurnChoice(Choice):
     ) -> None:
         super().__init__(index, request, prompt_ids, reader, keep_stop=keep_stop)
         self._rules = rules
-        # Weak, or the prompt's ids would outlive the request until the garbage collector came by.
+        # A strong reference would make a cycle, and keep the prompt's ids until the next collection.
         self._generation: Resumer = weakref.proxy(generation)
         self._closes_loops = rules.closes_loops and not request.sampling.ignore_eos
         self._plan_check()
 
-    def _read_to_check(self, new_ids: list[int], finish: Finish | None) -> list[Event]:
+    def _read(self, new_ids: list[int], finish: Finish | None) -> list[Event]:
         """Checks fall on fixed positions, so that a reply does not depend on how its ids were chunked."""
         events: list[Event] = []
         while len(self.ids) - bool(finish) >= self._check_at:
@@ -66,7 +66,7 @@ class TurnChoice(Choice):
             if cause := self._why_close_reasoning():
                 return events + self._go_on(cause, self._check_at)
             self._plan_check()
-        return events + self._read(new_ids, finish)
+        return events + super()._read(new_ids, finish)
 
     def _end(self, last: list[int], finish: Finish | None) -> list[Event]:
         by_model = finish == "stop" and self.reader.stop is None and self._is_models_end(last)
@@ -131,7 +131,7 @@ class TurnChoice(Choice):
         added = self._rules.think_close if self.reader.in_reasoning else ()
         self.ids += added
         if (top := self.request.sampling.top_logprobs) is not None:
-            # As for any token that is forced, nothing else could have come.
+            # These tokens were forced, so each has probability 1.
             self.logprobs += [Logprobs(0.0, [(token, 0.0)][:top]) for token in added]
         self._generation.resume(self)
         return self._feed(added)

@@ -1,8 +1,12 @@
-"""Conversations' last requests, bounded in bytes and found by how their messages begin.
+"""The last request of each conversation, bounded in bytes and found by how its messages begin.
 
-An entry is indexed by digests of ever longer beginnings of its messages, which end at fixed positions.
-For a quick guess it is also indexed by the few bytes just before its last such positions. Digests say
-where to look, and prove nothing: the caller compares the bytes.
+A cached request is indexed in three ways:
+
+- by digests of ever longer prefixes of its messages' bytes, which end at the fixed `POSITIONS`;
+- for a quick guess, by digests of the few bytes just before the last of those positions;
+- by fingerprints of its opening turns, which survive most edits and serve to report a cache miss.
+
+A digest only says where to look. The caller then compares the bytes.
 """
 
 from bisect import bisect_right
@@ -19,9 +23,9 @@ from scheduler_bridge.protocol import Ids
 
 STEPS_PER_DOUBLING = 16
 GUESSES, GUESS_BYTES = 8, 512
-HEADS_SHARE = 16  # of the memory, one part in so many
-# What Python spends on each, beside the body and the ids.
-ITEM_BYTES, MARK_BYTES, KEY_BYTES = 40, 200, 160
+HEADS_SHARE = 16  # heads get 1/16 of the cache's bytes
+# Python's overhead for each message, resume point and index key.
+ITEM_BYTES, RESUME_POINT_BYTES, KEY_BYTES = 40, 200, 160
 
 
 def positions(first_step_bytes: int) -> list[int]:
@@ -37,36 +41,36 @@ POSITIONS = positions(512)
 
 
 class ResumePoint(Struct, frozen=True, gc=False):
-    """A place to resume from: just before an assistant's turn."""
+    """Where rendering can start again: just before an assistant's turn."""
 
-    item: int  # the first message after it
-    id_offset: int
-    state: Hashable  # the renderer's
+    item: int  # the index of the first message after it
+    id_offset: int  # how many ids come before it
+    state: Hashable  # the template's state there
 
 
 class CachedRequest(Struct, frozen=True, eq=False):
-    """Never changed once made, so that forks and concurrent turns can share it."""
+    """A request's message bytes, token ids and resume points. Immutable, so concurrent turns can share it."""
 
     scope: str
     items: memoryview  # the body, from its first message to the end of its last
     hashes: list[int]  # of `items`, up to each of `POSITIONS` after the first
     ends: list[int]  # of each message in `items`
-    marks: list[ResumePoint]
+    resume_points: list[ResumePoint]
     ids: Ids
     buffer: PromptBuffer | None  # which holds `ids`, from a conversation's second turn on
     setup_json: bytes
     values: Values  # at least as many as `items` has
-    names: tuple[int, ...]  # digests by which the conversation is recognised after an early edit
+    fingerprints: tuple[int, ...]  # digests by which the conversation is recognised after an early edit
 
 
 def hashes_within(length: int) -> int:
     return bisect_right(POSITIONS, length) - 1
 
 
-def hash_messages(scope: str, items: memoryview, known: list[int]) -> Iterator[int]:
-    """The digests that follow the `known` ones. Each seeds the next, so known bytes are not read again."""
-    digest = known[-1] if known else xxh3_64_intdigest(scope.encode())
-    for index in range(len(known), hashes_within(len(items))):
+def hash_messages(scope: str, items: memoryview, earlier: list[int]) -> Iterator[int]:
+    """The digests that follow the `earlier` ones. Each seeds the next, so no byte is hashed twice."""
+    digest = earlier[-1] if earlier else xxh3_64_intdigest(scope.encode())
+    for index in range(len(earlier), hashes_within(len(items))):
         yield (digest := xxh3_64_intdigest(items[POSITIONS[index] : POSITIONS[index + 1]], digest))
 
 
@@ -78,60 +82,71 @@ def _guess_keys(scope: str, items: memoryview) -> Iterator[tuple[int, int]]:
 
 
 class HistoryCache:
-    """Used from the event loop alone. The entries of one scope are invisible to the others."""
+    """The cached requests of one worker; the oldest are evicted first. Used only from the event loop.
+
+    A request is found only from its own scope, so no API key sees what another has sent.
+    """
 
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes
         self.heads = Heads(max_bytes // HEADS_SHARE)
-        self._entry_bytes, self._max_entry_bytes = 0, max_bytes - self.heads.max_bytes
+        self._request_bytes, self._max_request_bytes = 0, max_bytes - self.heads.max_bytes
         self._index: dict[int, CachedRequest] = {}
-        # Each entry's keys and size, least recently used first.
-        self._entries: OrderedDict[CachedRequest, tuple[list[int], int]] = OrderedDict()
+        # Each request's index keys and size, least recently used first.
+        self._requests: OrderedDict[CachedRequest, tuple[list[int], int]] = OrderedDict()
 
     @property
     def used_bytes(self) -> int:
-        return self._entry_bytes + self.heads.used_bytes
+        return self._request_bytes + self.heads.used_bytes
 
     def guess(self, scope: str, items: memoryview) -> tuple[CachedRequest | None, int]:
-        """An entry that ends near the end of these messages, and how many bytes they seem to share."""
+        """A request that ends near the end of these messages, and how many bytes they seem to share."""
         for length, key in _guess_keys(scope, items):
-            if entry := self._get(scope, key):
-                return entry, length
+            if cached := self._get(scope, key):
+                return cached, length
         return None, 0
 
     def closest(self, scope: str, items: memoryview) -> CachedRequest | None:
-        """The newest entry among those whose messages begin most like these."""
+        """The newest request among those whose messages begin most like these."""
         closest = None
         for key in hash_messages(scope, items, []):
             # The rest of a new conversation is hashed later, once its prompt is on its way.
-            if (entry := self._get(scope, key)) is None:
+            if (cached := self._get(scope, key)) is None:
                 break
-            closest = entry
+            closest = cached
         return closest
 
-    def named(self, scope: str, keys: Iterable[int]) -> CachedRequest | None:
+    def by_fingerprint(self, scope: str, keys: Iterable[int]) -> CachedRequest | None:
         return next(filter(None, (self._get(scope, key) for key in keys)), None)
 
-    def add(self, entry: CachedRequest, body_bytes: int) -> None:
-        keys = [*entry.hashes, *entry.names, *(key for _, key in _guess_keys(entry.scope, entry.items))]
-        size = body_bytes + (entry.buffer or entry.ids).nbytes + len(entry.setup_json)
-        size += len(entry.ends) * ITEM_BYTES + len(entry.marks) * MARK_BYTES + len(keys) * KEY_BYTES
-        if size > self._max_entry_bytes:
+    def add(self, cached: CachedRequest, body_bytes: int) -> None:
+        keys = [
+            *cached.hashes,
+            *cached.fingerprints,
+            *(key for _, key in _guess_keys(cached.scope, cached.items)),
+        ]
+        size = body_bytes + (cached.buffer or cached.ids).nbytes + len(cached.setup_json)
+        size += (
+            len(cached.ends) * ITEM_BYTES
+            + len(cached.resume_points) * RESUME_POINT_BYTES
+            + len(keys) * KEY_BYTES
+        )
+        if size > self._max_request_bytes:
             return
-        self._index.update(dict.fromkeys(keys, entry))
-        self._entries[entry] = keys, size
-        self._entry_bytes += size
-        while self._entry_bytes > self._max_entry_bytes:
-            self.remove(next(iter(self._entries)))
+        self._index.update(dict.fromkeys(keys, cached))
+        self._requests[cached] = keys, size
+        self._request_bytes += size
+        while self._request_bytes > self._max_request_bytes:
+            self.remove(next(iter(self._requests)))
 
-    def remove(self, entry: CachedRequest) -> None:
-        keys, size = self._entries.pop(entry, ((), 0))
-        self._entry_bytes -= size
+    def remove(self, cached: CachedRequest) -> None:
+        keys, size = self._requests.pop(cached, ((), 0))
+        self._request_bytes -= size
         index = self._index
         for key in keys:
-            if index.get(key) is entry:
+            if index.get(key) is cached:
                 del index[key]
 
     def _get(self, scope: str, key: int) -> CachedRequest | None:
-        entry = self._index.get(key)
-        return entry if entry and entry.scope == scope else None
+        cached = self._index.get(key)
+        return cached if cached and cached.scope == scope else None

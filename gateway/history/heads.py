@@ -39,7 +39,7 @@ class _Tools(NamedTuple):
     encoded: msgspec.Raw  # as they stand in a setup's JSON
 
 
-class _Item(NamedTuple):
+class _Stored(NamedTuple):
     source: bytes
     value: _Tools | Ids
     size: int
@@ -54,7 +54,7 @@ class Heads:
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes
         self.used_bytes = 0
-        self._items: OrderedDict[tuple[str, str, int], _Item] = OrderedDict()
+        self._items: OrderedDict[tuple[str, str, int], _Stored] = OrderedDict()
         self._lock = threading.Lock()
 
     def read_setup(self, scope: str, request: ConversationRequest, defaults: Defaults) -> tuple[Setup, bytes]:
@@ -91,7 +91,7 @@ class Heads:
     def _put(self, scope: str, kind: str, source: bytes, value: _Tools | Ids, size: int) -> None:
         key, item = (
             (scope, kind, xxh3_64_intdigest(source)),
-            _Item(source, value, size + len(source) + ITEM_BYTES),
+            _Stored(source, value, size + len(source) + ITEM_BYTES),
         )
         if item.size > self.max_bytes:
             return

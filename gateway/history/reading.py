@@ -10,7 +10,7 @@ from gateway.admission.decoding import JsonBytes, decode_body
 from gateway.admission.values import Values
 from gateway.conversation.request import ConversationRequest
 from gateway.conversation.turns import Conversation, Setup, Turn
-from gateway.history.known import Known
+from gateway.history.lookup import HistoryLookup
 from gateway.prompt.interface import Checkpoint, Prompt
 from gateway.tokens.segments import Segments
 from scheduler_bridge.protocol import Ids
@@ -29,22 +29,29 @@ def split(kind: type[R], body: bytes) -> tuple[R, bytes]:
 
 
 class Parsed(NamedTuple, Generic[R]):
+    """A decoded request and its setup. Its messages are still raw JSON."""
+
     request: R  # if resumed, it lacks the known messages
     body: bytes  # as it was sent
     source: bytes  # what `request` was decoded from: the body, perhaps mended, less the known messages
     setup: Setup
     setup_json: bytes
     values: Values | None  # of all messages, known ones too; None if there was no need to count
-    known: Known | None
+    lookup: HistoryLookup | None
 
 
 class NewHead(NamedTuple):
+    """A head (system text and tools) that was rendered for this request, and is to be cached."""
+
     source: bytes  # what `Heads` finds it by
     controls: int
 
 
-class Reading(Generic[R]):
-    """Filled as a prompt is rendered, part by part. The next turn's entry is made from it."""
+class RenderNotes(Generic[R]):
+    """What rendering finds beside the text: how the prompt ends, and where a later turn could resume.
+
+    It is filled part by part, and `resuming.remember` builds the cached request from it.
+    """
 
     ending: Prompt  # the last part, which says how the reply begins
     continue_final: bool
@@ -54,9 +61,10 @@ class Reading(Generic[R]):
         self.known_ids: Ids | None = None  # of a beginning that was not rendered
         self.new_head: NewHead | None = None
         self.opening: list[Turn] = []  # the turns, at least up to the first assistant's
-        self.controls = 0  # rendered so far
-        self._origins: list[int] = []
-        self._checkpoints: list[tuple[int, int, list[Checkpoint]]] = []  # after so many turns and controls
+        self.controls = 0  # how many control tokens have been rendered
+        self._origins: list[int] = []  # for each turn, the index of its message
+        # For each part: how many turns and control tokens came before it, and its checkpoints.
+        self._checkpoints: list[tuple[int, int, list[Checkpoint]]] = []
 
     def add(self, part: Conversation, prompt: Prompt, *, is_last: bool = True) -> Segments:
         """Note a rendered part, and return its text. Only the last keeps the header of a reply."""
@@ -74,7 +82,7 @@ class Reading(Generic[R]):
         return content
 
     def checkpoints(self) -> Iterator[tuple[int, int, Hashable]]:
-        """For each between two messages: the next message, the next control token, and the state."""
+        """Each checkpoint between two messages, as (next message, next control token, template state)."""
         origins = [*self._origins, len(self.parsed.request.items())]
         for turns, controls, points in self._checkpoints:
             for point in points:

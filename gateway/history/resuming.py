@@ -1,10 +1,22 @@
 """Resuming a conversation where its last request ended.
 
-An agent's next body repeats its last one, up to the newest messages. `find` compares the body with a
-remembered entry, and picks the last mark that it repeats. `parse_rest` cuts the messages before that mark
-out. What is left is a small, valid request, which goes through the same parser and renderer as any other.
-If anything is amiss with it, errors included, the whole body is read instead, so a resumed request cannot
-differ from a cold one. `remember` then makes the entry that the turn after this one will find.
+An agent sends its whole conversation on every turn, so a body mostly repeats the one before it. The gateway
+caches each request's bytes and token ids, and on the next turn decodes, renders and tokenizes only the end.
+
+A cached request has a *resume point* before each assistant's turn. The point holds the index of the message
+there, how many ids come before it, and the template's state. A turn goes through four steps:
+
+1. `find` looks up the cached request that the body begins like, compares their bytes, and picks the last
+   resume point up to which they agree.
+2. `parse_rest` cuts out the messages before that point. What is left is a small, valid request, read by the
+   same parser as any other. Its system text, tools and template options must equal the cached ones.
+3. `preprocess/render.py` renders the rest from the point's state, and `preprocess/tokenize.py` puts the new
+   ids after the cached ones.
+4. `remember` caches this request for the next turn, and drops the earlier one if this one extends it.
+
+Resuming must never change a result. After any mismatch or error in steps 2 and 3 the whole body is read
+instead, so even an error is worded the same. A first turn has no resume point, but may still reuse the ids
+of its system text and tools: see `heads.py`.
 """
 
 from bisect import bisect_right
@@ -18,114 +30,138 @@ from gateway.admission.values import CONVERSATION_LIMIT, Values, count_values
 from gateway.conversation.turns import Assistant, Defaults, ToolCall, Turn, User
 from gateway.history.cache import CachedRequest, HistoryCache, ResumePoint, hash_messages, hashes_within
 from gateway.history.divergence import find_divergence
-from gateway.history.known import Known, Resumption, Sent
-from gateway.history.reading import Parsed, R, Reading, split
+from gateway.history.lookup import HistoryLookup, RawBody, Resumption
+from gateway.history.reading import Parsed, R, RenderNotes, split
 from gateway.history.spans import SEPARATOR, common_length, item_ends, offset_in
 from gateway.observe.record import Divergence
 from scheduler_bridge.prompt_buffer import PromptBuffer
 from scheduler_bridge.protocol import Ids
 
 
-class Tokens(NamedTuple):
+class PromptTokens(NamedTuple):
+    """A prompt's ids, with what is needed to cache them."""
+
     ids: Ids  # of the whole prompt
     control_offsets: list[int]  # of what was rendered, counted from the end of the known ids
     buffer: PromptBuffer | None = None
 
 
-def find(memory: HistoryCache, sent: Sent) -> Resumption | None:
-    """The last mark of the closest entry that the body repeats, and goes on from."""
-    body, start, scope = sent
+def find(history: HistoryCache, raw: RawBody) -> Resumption | None:
+    """The last resume point that the body repeats and has further messages after."""
+    body, start, scope = raw
     messages = memoryview(body)[start:]
     # A right guess spares the hashing of all messages, which costs as much as comparing them.
-    entry, length = memory.guess(scope, messages)
-    if entry is None or (same := common_length(entry.items, body, start)) < length:
-        if (entry := memory.closest(scope, messages)) is None:
+    cached, length = history.guess(scope, messages)
+    if cached is None or (same := common_length(cached.items, body, start)) < length:
+        if (cached := history.closest(scope, messages)) is None:
             return None
-        same = common_length(entry.items, body, start)
-    repeated = bisect_right(entry.marks, bisect_right(entry.ends, same), key=attrgetter("item"))
+        same = common_length(cached.items, body, start)
+    repeated = bisect_right(cached.resume_points, bisect_right(cached.ends, same), key=attrgetter("item"))
     for index in reversed(range(max(0, repeated - 2), repeated)):
-        if separator := SEPARATOR.match(body, start + entry.ends[entry.marks[index].item - 1]):
-            return Resumption(entry, index, separator.end() - start)
+        if separator := SEPARATOR.match(body, start + cached.ends[cached.resume_points[index].item - 1]):
+            return Resumption(cached, index, separator.end() - start)
     return None
 
 
-def parse_rest(kind: type[R], known: Known, defaults: Defaults) -> Parsed[R] | None:
+def parse_rest(kind: type[R], lookup: HistoryLookup, defaults: Defaults) -> Parsed[R] | None:
     """Parse what follows the resume point. None if the whole body must be read."""
-    assert known.sent and known.at and known.heads
-    (body, start, scope), (entry, _, cut) = known.sent, known.at
-    rest = body[:start] + body[start + cut :]
+    assert lookup.raw and lookup.resumption and lookup.heads
+    (body, start, scope), (cached, _, skipped_bytes) = lookup.raw, lookup.resumption
+    rest = body[:start] + body[start + skipped_bytes :]
     size = len(rest)
-    may_pass_limit = not entry.values.plus(Values(size, size, size)).within(CONVERSATION_LIMIT)
-    if may_pass_limit and not count_values(rest, CONVERSATION_LIMIT).plus(entry.values).within(
+    may_pass_limit = not cached.values.plus(Values(size, size, size)).within(CONVERSATION_LIMIT)
+    if may_pass_limit and not count_values(rest, CONVERSATION_LIMIT).plus(cached.values).within(
         CONVERSATION_LIMIT
     ):
         return None
     request, rest = split(kind, rest)
     items = request.items()
-    # Otherwise the cut was in some other array, or a second key of the same name overrides this one.
+    # `start` was a guess: it may lie in another array, or the body may repeat the messages' key.
     if not items or offset_in(rest, items[0]) != start:
         return None
     values = None
     if may_pass_limit:
         added = memoryview(rest)[start : offset_in(rest, items[-1]) + len(items[-1])]
-        values = entry.values.plus(count_values(added, CONVERSATION_LIMIT))
-    setup, setup_json = known.heads.read_setup(scope, request, defaults)
-    if setup_json != entry.setup_json:
+        values = cached.values.plus(count_values(added, CONVERSATION_LIMIT))
+    setup, setup_json = lookup.heads.read_setup(scope, request, defaults)
+    if setup_json != cached.setup_json:
         return None
-    return Parsed(request, body, rest, setup, setup_json, values, known)
+    return Parsed(request, body, rest, setup, setup_json, values, lookup)
 
 
 def remember(
-    memory: HistoryCache, sent: Sent, reading: Reading[R], tokens: Tokens, at: Resumption | None
+    history: HistoryCache,
+    raw: RawBody,
+    notes: RenderNotes[R],
+    tokens: PromptTokens,
+    resumption: Resumption | None,
 ) -> Divergence | None:
     """Keep a request for the next turn. Says how it differs from the last one, unless it extends that."""
-    items = reading.parsed.request.items()
-    if not at and not (items and offset_in(reading.parsed.source, items[0]) == sent.start):
+    items = notes.parsed.request.items()
+    if not resumption and not (items and offset_in(notes.parsed.source, items[0]) == raw.start):
         return None
-    entry = _entry(sent, reading, tokens, at)
-    if not entry.marks:
+    cached = _cached_request(raw, notes, tokens, resumption)
+    if not cached.resume_points:
         return None
     previous, known_equal_ids = None, 0
-    if at:
-        previous, known_equal_ids = at.entry, at.entry.marks[at.mark].id_offset
-    elif len(entry.marks) > 1:  # a first turn has no last one
-        previous = memory.named(sent.scope, entry.names)
-    memory.add(entry, len(sent.body))
+    if resumption:
+        previous, known_equal_ids = (
+            resumption.cached,
+            resumption.cached.resume_points[resumption.point_index].id_offset,
+        )
+    elif len(cached.resume_points) > 1:  # a first turn has no earlier request to compare with
+        previous = history.by_fingerprint(raw.scope, cached.fingerprints)
+    history.add(cached, len(raw.body))
     if previous is None:
         return None
-    if (divergence := find_divergence(previous, entry, known_equal_ids)) is None:
-        memory.remove(previous)  # a fork, though, leaves its parent to go on
+    if (divergence := find_divergence(previous, cached, known_equal_ids)) is None:
+        history.remove(previous)  # after a fork it stays, because the other branch may go on
     return divergence
 
 
-def _entry(sent: Sent, reading: Reading[R], tokens: Tokens, at: Resumption | None) -> CachedRequest:
-    cut = at.cut if at else 0
-    ends = item_ends(reading.parsed.source, sent.start, reading.parsed.request.items(), base=cut)
-    items = memoryview(sent.body)[sent.start : sent.start + ends[-1]]
-    values = reading.parsed.values or count_values(items[cut:], CONVERSATION_LIMIT)
-    if at:
-        parent = at.entry
-        marks = parent.marks[: at.mark + 1]
-        known_items = marks[-1].item
+def _cached_request(
+    raw: RawBody, notes: RenderNotes[R], tokens: PromptTokens, resumption: Resumption | None
+) -> CachedRequest:
+    skipped_bytes = resumption.skipped_bytes if resumption else 0
+    ends = item_ends(notes.parsed.source, raw.start, notes.parsed.request.items(), base=skipped_bytes)
+    items = memoryview(raw.body)[raw.start : raw.start + ends[-1]]
+    values = notes.parsed.values or count_values(items[skipped_bytes:], CONVERSATION_LIMIT)
+    if resumption:
+        parent = resumption.cached
+        resume_points = parent.resume_points[: resumption.point_index + 1]
+        known_items = resume_points[-1].item
         hashes = parent.hashes[: hashes_within(parent.ends[known_items - 1])]
         ends, setup_json = parent.ends[:known_items] + ends, parent.setup_json
-        names = parent.names if at.mark else (parent.names[0], *_names(sent.scope, reading.opening)[1:])
-        values = reading.parsed.values or parent.values.plus(values)
+        fingerprints = (
+            parent.fingerprints
+            if resumption.point_index
+            else (parent.fingerprints[0], *_fingerprints(raw.scope, notes.opening)[1:])
+        )
+        values = notes.parsed.values or parent.values.plus(values)
     else:
-        marks, known_items, hashes = [], 0, []
-        setup_json, names = reading.parsed.setup_json, _names(sent.scope, reading.opening)
-    known_ids = 0 if reading.known_ids is None else len(reading.known_ids)
-    marks += [
+        resume_points, known_items, hashes = [], 0, []
+        setup_json, fingerprints = notes.parsed.setup_json, _fingerprints(raw.scope, notes.opening)
+    known_ids = 0 if notes.known_ids is None else len(notes.known_ids)
+    resume_points += [
         ResumePoint(known_items + item, known_ids + tokens.control_offsets[control], state)
-        for item, control, state in reading.checkpoints()
+        for item, control, state in notes.checkpoints()
     ]
-    hashes += list(hash_messages(sent.scope, items, hashes))
+    hashes += list(hash_messages(raw.scope, items, hashes))
     return CachedRequest(
-        sent.scope, items, hashes, ends, marks, tokens.ids, tokens.buffer, setup_json, values, names
+        raw.scope,
+        items,
+        hashes,
+        ends,
+        resume_points,
+        tokens.ids,
+        tokens.buffer,
+        setup_json,
+        values,
+        fingerprints,
     )
 
 
-def _names(scope: str, turns: list[Turn]) -> tuple[int, ...]:
+def _fingerprints(scope: str, turns: list[Turn]) -> tuple[int, ...]:
     """Digests of the user's first words and of the first reply's calls. An edit rarely changes both."""
     words: list[object] = []
     calls: tuple[ToolCall, ...] = ()

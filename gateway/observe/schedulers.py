@@ -23,6 +23,8 @@ _GAUGES: dict[str, tuple[str, Callable[[Link], float]]] = {
 
 
 class SchedulerCollector(Collector):
+    """Turns the schedulers' latest load reports into Prometheus samples at each scrape."""
+
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
 

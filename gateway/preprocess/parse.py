@@ -7,7 +7,7 @@ from gateway.admission.values import CONVERSATION_LIMIT, count_values
 from gateway.errors import RequestError
 from gateway.history import resuming
 from gateway.history.heads import read_setup
-from gateway.history.known import Known
+from gateway.history.lookup import HistoryLookup
 from gateway.history.reading import Parsed, R, split
 from gateway.preprocess.preprocessor import Preprocessor
 from gateway.threads import by_size
@@ -16,22 +16,26 @@ from gateway.threads import by_size
 SKIPPING_SPEEDUP = 4
 
 
-async def parse(model: Preprocessor, kind: type[R], body: bytes, known: Known | None) -> Parsed[R]:
+async def parse(model: Preprocessor, kind: type[R], body: bytes, lookup: HistoryLookup | None) -> Parsed[R]:
     """The result lacks the messages that are known. If anything is amiss with the rest, it has them all."""
-    if known and known.at:
-        parse_rest = partial(resuming.parse_rest, kind, known, model.defaults)
+    if lookup and lookup.resumption:
+        parse_rest = partial(resuming.parse_rest, kind, lookup, model.defaults)
         with suppress(RequestError):
-            if parsed := await by_size((len(body) - known.at.cut) // SKIPPING_SPEEDUP, parse_rest):
+            if parsed := await by_size(
+                (len(body) - lookup.resumption.skipped_bytes) // SKIPPING_SPEEDUP, parse_rest
+            ):
                 return parsed
-        known = known.skipping_less()
-    return await by_size(len(body) // SKIPPING_SPEEDUP, partial(parse_whole, model, kind, body, known))
+        lookup = lookup.skipping_less()
+    return await by_size(len(body) // SKIPPING_SPEEDUP, partial(parse_whole, model, kind, body, lookup))
 
 
-def parse_whole(model: Preprocessor, kind: type[R], body: bytes, known: Known | None = None) -> Parsed[R]:
+def parse_whole(
+    model: Preprocessor, kind: type[R], body: bytes, lookup: HistoryLookup | None = None
+) -> Parsed[R]:
     values = count_values(body, CONVERSATION_LIMIT) if len(body) > min(CONVERSATION_LIMIT) else None
     request, source = split(kind, body)
-    if known and known.heads:
-        setup, setup_json = known.heads.read_setup(known.scope, request, model.defaults)
+    if lookup and lookup.heads:
+        setup, setup_json = lookup.heads.read_setup(lookup.scope, request, model.defaults)
     else:
         setup, setup_json = read_setup(request, model.defaults)
-    return Parsed(request, body, source, setup, setup_json, values, known)
+    return Parsed(request, body, source, setup, setup_json, values, lookup)

@@ -9,6 +9,8 @@ from gateway.tokens.shadow import Shadow
 
 
 class Preprocessor:
+    """The template, tokenizer and history cache that turn one model's requests into ids."""
+
     def __init__(
         self, template: Template, defaults: Defaults, encoder: Encoder, history: HistoryCache, shadow: Shadow
     ) -> None:

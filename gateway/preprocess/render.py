@@ -16,7 +16,7 @@ from typing import Generic
 import msgspec
 
 from gateway.conversation.turns import Assistant, Conversation, User
-from gateway.history.reading import NewHead, Parsed, R, Reading
+from gateway.history.reading import NewHead, Parsed, R, RenderNotes
 from gateway.preprocess.parse import parse_whole
 from gateway.preprocess.preprocessor import Preprocessor
 from gateway.prompt.interface import Prompt
@@ -47,25 +47,25 @@ def render_plainly(model: Preprocessor, kind: type[R], body: bytes) -> Prompt:
 
 
 class Rendering(Generic[R]):
-    """One request's prompt, whole or in parts. `reading` is complete once all of it has been made."""
+    """One request's prompt, whole or in parts. `notes` is complete once all of it has been made."""
 
-    reading: Reading[R]
+    notes: RenderNotes[R]
 
     def __init__(self, model: Preprocessor, parsed: Parsed[R]) -> None:
         self.parsed = parsed
-        self.resumption = parsed.known.at if parsed.known else None
+        self.resumption = parsed.lookup.resumption if parsed.lookup else None
         self.skips_a_beginning = self.resumption is not None
         self.rendering_s = 0.0  # spent in `parts`
         self._model = model
 
     def whole(self) -> Segments | str:
-        if self._model.resumable and self.parsed.known:
+        if self._model.resumable and self.parsed.lookup:
             return Segments.join(self._render(self._model.resumable, None))
         conversation, _ = next(self.parsed.request.parts(self.parsed.setup))
-        self.reading = reading = Reading(self.parsed)
-        reading.ending = self._model.template.render(conversation)
-        reading.continue_final = conversation.continue_final
-        return reading.ending.content
+        self.notes = notes = RenderNotes(self.parsed)
+        notes.ending = self._model.template.render(conversation)
+        notes.continue_final = conversation.continue_final
+        return notes.ending.content
 
     def parts(self, template: ResumableTemplate) -> Iterator[Segments]:
         part_bytes = min(max(len(self.parsed.body) // PARTS, MIN_PART_BYTES), MAX_PART_BYTES)
@@ -76,30 +76,30 @@ class Rendering(Generic[R]):
             began = time.perf_counter()
 
     def _render(self, template: ResumableTemplate, part_bytes: int | None) -> Iterator[Segments]:
-        self.reading = reading = Reading(self.parsed)
-        known, parts = self.parsed.known, self.parsed.request.parts(self.parsed.setup, part_bytes)
+        self.notes = notes = RenderNotes(self.parsed)
+        lookup, parts = self.parsed.lookup, self.parsed.request.parts(self.parsed.setup, part_bytes)
         part, is_last = next(parts)
-        if at := self.resumption:
-            point = at.entry.marks[at.mark]
+        if resumption := self.resumption:
+            point = resumption.cached.resume_points[resumption.point_index]
             if (rest := template.resume(part, point.state)) is None:
                 raise CannotResume
-            reading.known_ids = at.entry.ids[: point.id_offset]
-            yield reading.add(part, rest)
-        elif known and known.heads and is_last and (head_source := self._head_source(template, part)):
-            reading.known_ids = known.heads.ids(known.scope, head_source)
-            self.skips_a_beginning = reading.known_ids is not None
+            notes.known_ids = resumption.cached.ids[: point.id_offset]
+            yield notes.add(part, rest)
+        elif lookup and lookup.heads and is_last and (head_source := self._head_source(template, part)):
+            notes.known_ids = lookup.heads.ids(lookup.scope, head_source)
+            self.skips_a_beginning = notes.known_ids is not None
             if not self.skips_a_beginning:
                 head = template.render_head(part)
-                reading.controls = len(head.controls)
-                reading.new_head = NewHead(head_source, reading.controls)
+                notes.controls = len(head.controls)
+                notes.new_head = NewHead(head_source, notes.controls)
                 yield head
-            yield reading.add(part, template.render_after_head(part))
+            yield notes.add(part, template.render_after_head(part))
         else:
-            yield reading.add(part, template.render(part), is_last=is_last)
+            yield notes.add(part, template.render(part), is_last=is_last)
             for part, is_last in parts:
-                prompt = template.resume(part, reading.ending.checkpoints[-1].state)
+                prompt = template.resume(part, notes.ending.checkpoints[-1].state)
                 assert prompt  # the template only appends
-                yield reading.add(part, prompt, is_last=is_last)
+                yield notes.add(part, prompt, is_last=is_last)
 
     def _head_source(self, template: ResumableTemplate, conversation: Conversation) -> bytes | None:
         """All that the head is rendered from. None unless it is worth keeping, and a user's text follows."""

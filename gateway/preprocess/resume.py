@@ -2,7 +2,7 @@
 
 from gateway.conversation.request import ConversationRequest
 from gateway.history import resuming
-from gateway.history.known import Known, Sent
+from gateway.history.lookup import HistoryLookup, RawBody
 from gateway.history.reading import R
 from gateway.history.spans import guess_start
 from gateway.observe.record import Record
@@ -12,24 +12,26 @@ from gateway.preprocess.tokenize import TokenizedPrompt
 MIN_REMEMBERED_BYTES = 8 * 1024  # a smaller body is read faster than it is looked up
 
 
-def resume(model: Preprocessor, kind: type[ConversationRequest], body: bytes, owner: str) -> Known | None:
+def resume(
+    model: Preprocessor, kind: type[ConversationRequest], body: bytes, owner: str
+) -> HistoryLookup | None:
     """None for a body that is neither looked up nor kept. `owner` is the name of the request's key."""
     if not model.resumes or len(body) < MIN_REMEMBERED_BYTES:
         return None
     # With the encoder's path, so that ids from one that has failed a check are never found again.
     scope = f"{kind.__name__} {model.encoder.path} {owner}"
     start = guess_start(body, kind.items_field)
-    sent = None if start is None else Sent(body, start, scope)
-    return Known(scope, sent, resuming.find(model.history, sent) if sent else None, model.history.heads)
+    raw = None if start is None else RawBody(body, start, scope)
+    return HistoryLookup(scope, raw, resuming.find(model.history, raw) if raw else None, model.history.heads)
 
 
 def remember(model: Preprocessor, prompt: TokenizedPrompt[R], record: Record) -> None:
     """Keep a prompt for the next turn, and record it if it does not extend its conversation's last one."""
-    reading, tokens = prompt.reading, prompt.tokens
-    if (known := reading.parsed.known) is None:
+    notes, tokens = prompt.notes, prompt.tokens
+    if (lookup := notes.parsed.lookup) is None:
         return
-    if head := reading.new_head:
+    if head := notes.new_head:
         head_ids = tokens.ids[: tokens.control_offsets[head.controls]]
-        model.history.heads.add_ids(known.scope, head.source, head_ids)
-    if known.sent:
-        record.divergence = resuming.remember(model.history, known.sent, reading, tokens, known.at)
+        model.history.heads.add_ids(lookup.scope, head.source, head_ids)
+    if lookup.raw:
+        record.divergence = resuming.remember(model.history, lookup.raw, notes, tokens, lookup.resumption)

@@ -12,8 +12,8 @@ from msgspec import Struct
 
 from gateway.conversation.turns import Setup
 from gateway.errors import RequestError
-from gateway.history.reading import Parsed, R, Reading
-from gateway.history.resuming import Tokens
+from gateway.history.reading import Parsed, R, RenderNotes
+from gateway.history.resuming import PromptTokens
 from gateway.observe.record import Record
 from gateway.preprocess.parse import parse
 from gateway.preprocess.preprocessor import Preprocessor
@@ -29,13 +29,15 @@ MIN_PARTED_BYTES = INLINE_BYTES  # a smaller body is rendered on the loop
 
 
 class TokenizedPrompt(Struct, Generic[R]):
+    """A request with its prompt's ids, ready to be checked and submitted."""
+
     request: R  # if resumed, it lacks the known messages
     setup: Setup
     ids: Ids
-    reading: Reading[R]
-    tokens: Tokens
+    notes: RenderNotes[R]
+    tokens: PromptTokens
     is_next_turn: bool  # it was resumed at an earlier reply
-    # The number of the buffer that holds `ids`, once that has shown that it grows from turn to turn.
+    # The number of the `PromptBuffer` that holds `ids`, if this turn extended the previous turn's buffer.
     buffer_number: int | None
 
 
@@ -43,23 +45,23 @@ async def tokenize(
     model: Preprocessor, rendering: Rendering[R], record: Record, limit: int
 ) -> TokenizedPrompt[R]:
     """Raises `PromptTooLong` past `limit` tokens."""
-    parsed, at = rendering.parsed, rendering.resumption
+    parsed, resumption = rendering.parsed, rendering.resumption
     try:
         tokens = _after_known_ids(model, rendering, await _encode(model, rendering, record, limit), limit)
     except (RequestError, CannotResume):
-        if not (parsed.known and rendering.skips_a_beginning):
+        if not (parsed.lookup and rendering.skips_a_beginning):
             raise
-        parsed = await parse(model, type(parsed.request), parsed.body, parsed.known.skipping_less())
+        parsed = await parse(model, type(parsed.request), parsed.body, parsed.lookup.skipping_less())
     else:
         if rendering.skips_a_beginning:
             record.resumed = True
             model.shadow.offer(
                 "history", partial(_equals_plain, model, parsed, tokens.ids), model.stop_resuming
             )
-        has_grown = at is not None and tokens.buffer is at.entry.buffer
+        has_grown = resumption is not None and tokens.buffer is resumption.cached.buffer
         number = tokens.buffer.number if tokens.buffer and has_grown else None
         return TokenizedPrompt(
-            parsed.request, parsed.setup, tokens.ids, rendering.reading, tokens, at is not None, number
+            parsed.request, parsed.setup, tokens.ids, rendering.notes, tokens, resumption is not None, number
         )
     return await tokenize(model, render(model, parsed), record, limit)
 
@@ -80,24 +82,24 @@ async def _encode(model: Preprocessor, rendering: Rendering[R], record: Record, 
     return encoded
 
 
-def _after_known_ids(model: Preprocessor, rendering: Rendering[R], new: Encoded, limit: int) -> Tokens:
-    known_ids, at = rendering.reading.known_ids, rendering.resumption
+def _after_known_ids(model: Preprocessor, rendering: Rendering[R], new: Encoded, limit: int) -> PromptTokens:
+    known_ids, resumption = rendering.notes.known_ids, rendering.resumption
     if known_ids is None:
         if new.awaits_check:
             model.encoder.offer_check(partial(_plain_segments, model, rendering.parsed), new.ids)
-        return Tokens(new.ids, new.control_offsets)
+        return PromptTokens(new.ids, new.control_offsets)
     # The limits on length and on unbroken text count the known ids too, so only a whole read can apply them.
     if len(known_ids) + len(new.ids) > limit or new.has_unbroken_runs:
         raise CannotResume
-    if at is None:
+    if resumption is None:
         joined = np.concatenate([known_ids, new.ids])
         joined.flags.writeable = False
-        return Tokens(joined, new.control_offsets)
-    buffer = at.entry.buffer
+        return PromptTokens(joined, new.control_offsets)
+    buffer = resumption.cached.buffer
     if buffer is None or (ids := buffer.extend(len(known_ids), new.ids)) is None:
         buffer = PromptBuffer(known_ids, new.ids)
         ids = buffer.first
-    return Tokens(ids, new.control_offsets, buffer)
+    return PromptTokens(ids, new.control_offsets, buffer)
 
 
 def _plain_segments(model: Preprocessor, parsed: Parsed[R]) -> Segments:

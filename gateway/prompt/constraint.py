@@ -10,8 +10,9 @@ import msgspec
 from gateway.admission.nesting import nests_deeper
 from gateway.conversation.turns import ReplyFormat, Setup, Tool
 from gateway.errors import InvalidRequest, excerpt
-from gateway.formats.grammar import REPLY_SPACES, Json, json_value, literal, optional, sequence, text_without
+from gateway.formats.grammar import REPLY_SPACES, json_value, literal, optional, sequence, text_without
 from gateway.formats.interface import CallFormat
+from gateway.json_types import JsonObject
 from scheduler_bridge.protocol import Constraint
 
 MAX_SCHEMA_NESTING = 64  # vLLM's limit, which counts a structural tag's own levels too
@@ -49,24 +50,24 @@ def constrain(
     return Constraint("structural_tag", _dump({"type": "structural_tag", "format": reply}))
 
 
-def _tool_schema(tool: Tool, name: str) -> Json:
+def _tool_schema(tool: Tool, name: str) -> JsonObject:
     where = f"tools: the schema of {excerpt(name)}"
     if tool.parameters.get("type", "object") != "object":
         raise InvalidRequest(f"{where} must have the type object")
     return _within(tool.parameters or {"type": "object"}, MAX_SCHEMA_NESTING - TAG_NESTING, where)
 
 
-def _reply_schema(reply_format: ReplyFormat, max_nesting: int) -> Json:
+def _reply_schema(reply_format: ReplyFormat, max_nesting: int) -> JsonObject:
     if reply_format.schema is None:
         return {"type": "object"}
     return _within(reply_format.schema, max_nesting, "the schema of the reply format")
 
 
-def _within(schema: Json, max_nesting: int, where: str) -> Json:
+def _within(schema: JsonObject, max_nesting: int, where: str) -> JsonObject:
     if nests_deeper(schema, max_nesting):
         raise InvalidRequest(f"{where} is nested more than {max_nesting} levels deep")
     return schema
 
 
-def _dump(spec: Json) -> str:
+def _dump(spec: JsonObject) -> str:
     return msgspec.json.encode(spec).decode()

@@ -26,6 +26,7 @@ from gateway.conversation.turns import (
 from gateway.errors import InvalidRequest
 from gateway.formats.choosing import format_of
 from gateway.formats.interface import CallFormat
+from gateway.json_types import JsonObject
 from gateway.prompt.constraint import constrain
 from gateway.prompt.deepseek import reminder
 from gateway.prompt.dialects import DIALECTS, DSML, GAP, THINK_OPEN
@@ -33,8 +34,6 @@ from gateway.prompt.interface import Prompt
 from scheduler_bridge.errors import StartupError
 from scheduler_bridge.model_files import ModelFiles
 from scheduler_bridge.protocol import Constraint
-
-Json = dict[str, Any]
 
 NAMES = DIALECTS["v4"]  # how a tool's name is joined to its namespace
 # Put after the text to continue, so that the cut is found whatever the template writes around it.
@@ -59,7 +58,7 @@ class JinjaTemplate:
     name = "jinja"
     may_open_reasoning = True
 
-    def __init__(self, sources: dict[str, str], tokenizer_config: Json) -> None:
+    def __init__(self, sources: dict[str, str], tokenizer_config: JsonObject) -> None:
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
         )
@@ -119,7 +118,9 @@ class JinjaTemplate:
             )
         return Prompt(text)
 
-    def _apply(self, messages: list[Json], tools: list[Json], variables: Json, add_header: bool) -> str:
+    def _apply(
+        self, messages: list[JsonObject], tools: list[JsonObject], variables: JsonObject, add_header: bool
+    ) -> str:
         template = self._with_tools if tools else self._plain
         given = {"messages": messages, "tools": tools or None, "add_generation_prompt": add_header}
         try:
@@ -137,13 +138,13 @@ class JinjaTemplate:
         dsml = (dialect.calls for dialect in DIALECTS.values() if f"<{DSML}{dialect.block}>" in text)
         return next(dsml, None) or format_of(text, call.name, "key")
 
-    def _probe(self, messages: list[Json], variables: Json, *tools: Tool) -> str:
+    def _probe(self, messages: list[JsonObject], variables: JsonObject, *tools: Tool) -> str:
         try:
             return self._apply(messages, [self._tool(tool) for tool in tools], variables, True)
         except InvalidRequest:
             return ""
 
-    def _tool(self, tool: Tool) -> Json:
+    def _tool(self, tool: Tool) -> JsonObject:
         function = {
             "name": self.tool_name(tool),
             "description": tool.description,
@@ -151,7 +152,7 @@ class JinjaTemplate:
         }
         return {"type": "function", "function": function}
 
-    def _message(self, turn: System | Developer | User | Assistant | ToolResult) -> Json:
+    def _message(self, turn: System | Developer | User | Assistant | ToolResult) -> JsonObject:
         if isinstance(turn, Assistant):
             return _assistant(turn)
         if isinstance(turn, ToolResult):
@@ -162,9 +163,9 @@ class JinjaTemplate:
         return {"role": "developer" if is_developer else "system", "content": turn.text}
 
 
-def _with_one_system(messages: list[Json]) -> list[Json]:
+def _with_one_system(messages: list[JsonObject]) -> list[JsonObject]:
     """For a template that would refuse or drop the system messages that agents send in mid-conversation."""
-    kept: list[Json] = []
+    kept: list[JsonObject] = []
     for is_prose, group in groupby(messages, lambda message: message["role"] not in ("assistant", "tool")):
         if not is_prose:
             kept += group
@@ -184,8 +185,8 @@ def _with_one_system(messages: list[Json]) -> list[Json]:
     return kept
 
 
-def _assistant(turn: Assistant) -> Json:
-    message: Json = {"role": "assistant", "content": turn.content}
+def _assistant(turn: Assistant) -> JsonObject:
+    message: JsonObject = {"role": "assistant", "content": turn.content}
     if turn.reasoning:
         message["reasoning_content"] = turn.reasoning
     for call in turn.calls:
@@ -195,7 +196,7 @@ def _assistant(turn: Assistant) -> Json:
     return message
 
 
-def _thinking(on: bool) -> Json:
+def _thinking(on: bool) -> JsonObject:
     return {"enable_thinking": on, "thinking": on}
 
 

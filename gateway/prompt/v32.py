@@ -21,7 +21,7 @@ from gateway.prompt.resumable import system_text
 from gateway.tokens.segments import Segments
 
 
-class State(NamedTuple):
+class RenderState(NamedTuple):
     after_results: bool = False
     # Whether the assistant turns since the last user message were written with their reasoning.
     # None if there are none, or thinking is off: then no later turn can change them.
@@ -29,12 +29,14 @@ class State(NamedTuple):
 
 
 class V32Template(DeepSeekTemplate):
+    """Renders a conversation as DeepSeek V3.2's prompt, whole or from a checkpoint on."""
+
     name = "v32"
     default_thinking = False
 
     def render(self, conversation: Conversation) -> Prompt:
         return self._write_turns(
-            self._head(conversation), conversation, self.head_turns(conversation), State()
+            self._head(conversation), conversation, self.head_turns(conversation), RenderState()
         )
 
     def render_head(self, conversation: Conversation) -> Segments:
@@ -42,7 +44,7 @@ class V32Template(DeepSeekTemplate):
         return Segments(draft.runs, draft.controls)
 
     def render_after_head(self, conversation: Conversation) -> Prompt:
-        return self._write_turns(Draft(), conversation, self.head_turns(conversation), State())
+        return self._write_turns(Draft(), conversation, self.head_turns(conversation), RenderState())
 
     def only_appends(self, setup: Setup) -> bool:
         return not setup.thinking
@@ -54,7 +56,7 @@ class V32Template(DeepSeekTemplate):
         return len(conversation.turns)
 
     def resume(self, conversation: Conversation, state: Hashable) -> Prompt | None:
-        assert isinstance(state, State)
+        assert isinstance(state, RenderState)
         turns = conversation.turns
         if not turns or not isinstance(turns[0], Assistant):
             return None
@@ -68,7 +70,9 @@ class V32Template(DeepSeekTemplate):
         self._write_tools_and_format(draft, conversation.setup, conversation.setup.tools)
         return draft
 
-    def _write_turns(self, draft: Draft, conversation: Conversation, start: int, state: State) -> Prompt:
+    def _write_turns(
+        self, draft: Draft, conversation: Conversation, start: int, state: RenderState
+    ) -> Prompt:
         setup, turns = conversation.setup, conversation.turns
         last_user = _last_user(turns, start)
         calls: tuple[ToolCall, ...] = ()
@@ -91,7 +95,7 @@ class V32Template(DeepSeekTemplate):
             keep_reasoning = setup.thinking and end > last_user
             self._write_assistant(draft, turn, keep_reasoning=keep_reasoning)
             draft.add(EOS)
-            state = State(kept_reasoning=keep_reasoning if setup.thinking else None)
+            state = RenderState(kept_reasoning=keep_reasoning if setup.thinking else None)
             calls, index = turn.calls, end + 1
 
 
@@ -105,7 +109,9 @@ def _last_user(turns: list[Turn], start: int) -> int:
     return -1
 
 
-def _write_inputs(draft: Draft, turns: list[Turn], calls: tuple[ToolCall, ...], state: State) -> State:
+def _write_inputs(
+    draft: Draft, turns: list[Turn], calls: tuple[ToolCall, ...], state: RenderState
+) -> RenderState:
     """Write the turns between two assistant turns, less the header that follows the last."""
     # Each is a user message (no results) or a list of results, with the text that ends it.
     messages: list[tuple[list[ToolResult], list[str]]] = []
@@ -131,8 +137,8 @@ def _write_inputs(draft: Draft, turns: list[Turn], calls: tuple[ToolCall, ...], 
             bodies[-1] = GAP.join([bodies[-1], *texts])
             listed = "".join(f"\n<result>{body}</result>" for body in bodies)
             draft.append(f"{GAP}<function_results>{listed}\n</function_results>{GAP}")
-            state = State(True, state.kept_reasoning)
+            state = RenderState(True, state.kept_reasoning)
         else:
             draft.add(USER, GAP.join(texts))
-            state = State()
+            state = RenderState()
     return state

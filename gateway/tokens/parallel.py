@@ -62,7 +62,7 @@ class ParallelEncoding:
         self._tokens_left, self._chars_left = max_counted_tokens(limit), max_counted_chars(limit)
         self._parts = parts
         self._stopped = False
-        self._turn = threading.Lock()
+        self._batch_lock = threading.Lock()
         self._packed_controls: list[bytes] = []
         # Each batch's ids and where its controls stand in them, by its number.
         self._done: dict[int, tuple[Ids, NDArray[np.intp]]] = {}
@@ -81,20 +81,20 @@ class ParallelEncoding:
         if self._stopped:
             return None
         arrays, offsets, tokens = [], [], 0
-        for _, (ids, places) in sorted(self._done.items()):
+        for _, (ids, positions) in sorted(self._done.items()):
             arrays.append(ids)
-            offsets.append(places + tokens)
+            offsets.append(positions + tokens)
             tokens += len(ids)
-        ids, places = np.concatenate(arrays), np.concatenate(offsets)
-        ids[places] = np.frombuffer(b"".join(self._packed_controls), ID_DTYPE)
+        ids, positions = np.concatenate(arrays), np.concatenate(offsets)
+        ids[positions] = np.frombuffer(b"".join(self._packed_controls), ID_DTYPE)
         ids.flags.writeable = False
-        return Encoded(ids, places.tolist())
+        return Encoded(ids, positions.tolist())
 
     def _work(self, batches: Iterator[tuple[int, _Batch]]) -> None:
         tokens = 0
         try:
             while True:
-                with self._turn:
+                with self._batch_lock:
                     self._tokens_left -= tokens
                     if self._tokens_left < 0:
                         self.stop()
@@ -105,10 +105,10 @@ class ParallelEncoding:
                 if (flat := self._backend.encode_joined(batch.texts, batch.raw)) is None:
                     return self.stop()
                 ids = np.frombuffer(flat, ID_DTYPE)
-                places = (ids == self._backend.joint_id).nonzero()[0]
-                if len(places) != len(batch.controls):  # the text itself spelled a joint
+                positions = (ids == self._backend.joint_id).nonzero()[0]
+                if len(positions) != len(batch.controls):  # the text itself spelled a joint
                     return self.stop()
-                self._done[number], tokens = (ids, places), len(ids)
+                self._done[number], tokens = (ids, positions), len(ids)
         except BaseException:
             self.stop()
             raise

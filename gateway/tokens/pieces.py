@@ -20,6 +20,8 @@ _UNBROKEN = re.compile(rf"[^\s\d]{{{UNBROKEN_RUN_CHARS}}}|\s{{{UNBROKEN_RUN_CHAR
 
 @dataclass(frozen=True, slots=True)
 class Pieces:
+    """A prompt's text, cut into pieces that the tokenizer can encode separately."""
+
     texts: list[str]
     lengths: NDArray[np.int64]  # of each text, in characters
     raw: bool  # whether an added token spelled in the texts counts as that token

@@ -28,13 +28,13 @@ NO_SHADOW = Shadow(0, lambda kind, matched: None)
 
 
 class Gateway:
-    """The way from a body to ids, with a memory of its own."""
+    """The way from a body to ids, with a history cache of its own."""
 
     def __init__(self, encoder, dialect="v4", max_bytes=2**26, shadow=NO_SHADOW):
-        self.memory = HistoryCache(max_bytes)
+        self.history = HistoryCache(max_bytes)
         self.template = load_template(FILES, dialect)
         self._preprocessor = Preprocessor(
-            self.template, Defaults(thinking=True), encoder, self.memory, shadow
+            self.template, Defaults(thinking=True), encoder, self.history, shadow
         )
         self.record = None
 
@@ -47,7 +47,7 @@ class Gateway:
             parsed = await parse(model, kind, data, resume(model, kind, data, owner))
             got = await tokenize(model, render(model, parsed), self.record, limit)
             remember(model, got, self.record)
-            ending = got.reading.ending
+            ending = got.notes.ending
             options = (
                 got.setup,
                 [getattr(got.request.sampling(), name) for name in SamplingFields.__struct_fields__],
@@ -55,7 +55,7 @@ class Gateway:
                 ending.in_reasoning,
                 ending.in_block,
             )
-            options += (got.reading.continue_final,)
+            options += (got.notes.continue_final,)
         except RequestError as error:
             return type(error), str(error)
         return got.ids.tolist(), options

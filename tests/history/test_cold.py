@@ -8,7 +8,7 @@ import pytest
 
 from gateway.errors import PromptTooLong
 from gateway.history.heads import Heads
-from gateway.history.reading import Reading
+from gateway.history.reading import RenderNotes
 from gateway.preprocess import render, resume, tokenize
 from gateway.tokens.backends import JOINT
 from gateway.tokens.shadow import Shadow
@@ -26,13 +26,13 @@ LONG = agent_body(300_000, 40)
 @pytest.fixture
 def parts(monkeypatch):
     """The parts that have been rendered."""
-    seen, add = [], Reading.add
+    seen, add = [], RenderNotes.add
 
     def spy(self, part, *rest, **options):
         seen.append(part)
         return add(self, part, *rest, **options)
 
-    monkeypatch.setattr(Reading, "add", spy)
+    monkeypatch.setattr(RenderNotes, "add", spy)
     return seen
 
 
@@ -159,7 +159,7 @@ async def test_heads_stay_within_their_share_of_the_memory(encoder):
     gateway = Gateway(encoder, max_bytes=2**22)
     for number in range(12):
         await gateway.send(first_turn("Hi"), owner=str(number))
-        assert 0 < gateway.memory.heads.used_bytes <= gateway.memory.heads.max_bytes
+        assert 0 < gateway.history.heads.used_bytes <= gateway.history.heads.max_bytes
     for owner, is_kept in (("11", True), ("0", False)):
         await gateway.send(first_turn("Hello"), owner=owner)
         assert gateway.record.resumed == is_kept

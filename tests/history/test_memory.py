@@ -25,11 +25,11 @@ def titled(title):
 async def test_growing_conversation_holds_one_entry(encoder):
     gateway, body = Gateway(encoder), BODY
     await gateway.send(body)
-    first_size = gateway.memory.used_bytes
+    first_size = gateway.history.used_bytes
     for seed in range(5):
         await gateway.send(body := next_turn(body, seed=seed))
         assert gateway.record.resumed and gateway.record.divergence is None
-    assert gateway.memory.used_bytes < 1.5 * first_size
+    assert gateway.history.used_bytes < 1.5 * first_size
 
 
 async def test_one_key_never_resumes_from_anothers_history(encoder):
@@ -48,7 +48,7 @@ async def test_lookalike_conversations_all_resume_within_the_bound(encoder, max_
     for body in bodies:
         await gateway.send(next_turn(body))
         assert gateway.record.resumed == all_resume
-        assert 0 < gateway.memory.used_bytes <= max_bytes
+        assert 0 < gateway.history.used_bytes <= max_bytes
 
 
 async def test_parent_and_fork_both_go_on(encoder):

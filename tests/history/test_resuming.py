@@ -97,6 +97,6 @@ async def test_appended_edited_truncated_forked_and_interleaved_histories(encode
         body, limit = agent.body(), rng.choice([2**20] * 30 + [700])
         assert await warm.send(body, path, limit=limit) == await cold.send(body, path, limit=limit), body
         assert not cold.record.resumed
-        assert warm.memory.used_bytes <= 400_000
+        assert warm.history.used_bytes <= 400_000
         resumed += warm.record.resumed
     assert resumed > steps / 3

@@ -5,8 +5,9 @@ from typing import Any
 from msgspec import Raw
 
 from gateway.api.chunks import ChunkWriter, StreamOptions
-from gateway.generation.choice import Choice, parts
+from gateway.generation.choice import Choice
 from gateway.generation.generation import Generation
+from gateway.generation.reply_parts import parts
 from gateway.http.exchange import to_json
 from gateway.reply.events import CallArguments, CallStart, Event, Text, Thought
 from gateway.reply.vocabulary import Vocabulary
@@ -23,6 +24,8 @@ _TEXT, _THOUGHT, _ARGUMENTS = (
 
 
 class ChatWriter(ChunkWriter):
+    """Writes a generation as a chat completion, whole or as a stream of chunks."""
+
     def __init__(
         self, generation: Generation, vocabulary: Vocabulary, model: str, options: StreamOptions | None
     ) -> None:

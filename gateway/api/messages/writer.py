@@ -1,16 +1,14 @@
 """Writing a Messages reply, and Anthropic's errors."""
 
-from typing import Any
-
 from msgspec import Raw
 
 from gateway.errors import RequestError
-from gateway.generation.choice import Choice, ReplyPart, parts
+from gateway.generation.choice import Choice
 from gateway.generation.generation import Generation
+from gateway.generation.reply_parts import PartSplitter, ReplyPart, parts
 from gateway.http.exchange import to_json
-from gateway.reply.events import CallArguments, CallEnd, CallStart, Event, Thought
-
-Json = dict[str, Any]
+from gateway.json_types import JsonObject
+from gateway.reply.events import Event
 
 # Nothing checks it, but some clients drop a thinking block without one when they replay it.
 SIGNATURE = "forebay"
@@ -32,7 +30,7 @@ _DELTA_KEYS = {
 }
 
 
-def error_body(error: RequestError) -> Json:
+def error_body(error: RequestError) -> JsonObject:
     kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
     return {"type": "error", "error": {"type": kind, "message": str(error), "code": error.code}}
 
@@ -41,47 +39,32 @@ def _event(kind: str, **fields: object) -> bytes:
     return b"event: %b\ndata: %b\n\n" % (kind.encode(), to_json({"type": kind, **fields}))
 
 
-class MessagesWriter:
+class MessagesWriter(PartSplitter):
+    """Writes a generation as an Anthropic message, whole or as a stream of content block events."""
+
     def __init__(self, generation: Generation, model: str) -> None:
+        super().__init__()
         self._generation, self._model = generation, model
         self._choice = generation.choices[0]
-        self._index = -1  # of the latest block
-        self._open: str | None = None  # that block's kind, until it is stopped
 
     def open(self) -> bytes:
         return _event("message_start", message=self._message([]))
 
     def write(self, choice: Choice, events: list[Event]) -> bytes:
-        frames = []
-        for event in events:
-            if isinstance(event, CallStart):
-                frames.append(self._start(ReplyPart("call", event.name)))
-            elif isinstance(event, CallEnd):
-                frames.append(self._stop())
-            elif isinstance(event, CallArguments):
-                frames.append(self._delta("call", event.text))
-            else:
-                is_thought = isinstance(event, Thought)
-                if self._open != ("thought" if is_thought else "text"):
-                    frames.append(self._start(ReplyPart("thought" if is_thought else "text")))
-                frames.append(self._delta("thought" if is_thought else "text", event.text))
-        return b"".join(frames)
+        return self.split(events)
 
     def keep_alive(self) -> bytes:
         return _event("ping")
 
     def close(self) -> bytes:
-        # A call that was cut off is not stopped, as the whole reply leaves it out: a client would run it.
-        if self._open == "call":
-            self._open = None
         return (
-            self._stop()
+            self._close_part(ends_reply=True)
             + _event("message_delta", delta=self._ending(), usage=self._usage())
             + _event("message_stop")
         )
 
     def fail(self, error: RequestError) -> bytes:
-        """Claude Code repeats the request after this type; after any other it stops streaming."""
+        """Claude Code retries after an `overloaded_error`. After any other type it stops streaming."""
         return _event("error", error={"type": "overloaded_error", "message": str(error)})
 
     def whole(self) -> object:
@@ -89,25 +72,22 @@ class MessagesWriter:
         found = [part for part in parts(self._choice.events) if part.kind != "call" or part.closed]
         return self._message([self._block(index, part) for index, part in enumerate(found)])
 
-    def _start(self, part: ReplyPart) -> bytes:
-        stop = self._stop()
-        self._index, self._open = self._index + 1, part.kind
-        return stop + _event(
-            "content_block_start", index=self._index, content_block=self._block(self._index, part)
-        )
+    def _on_start(self, part: ReplyPart) -> bytes:
+        return _event("content_block_start", index=self._index, content_block=self._block(self._index, part))
 
-    def _delta(self, kind: str, text: str) -> bytes:
-        return _DELTA % (self._index, _DELTA_KEYS[kind], to_json(text))
+    def _on_text(self, part: ReplyPart, text: str) -> bytes:
+        return _DELTA % (self._index, _DELTA_KEYS[part.kind], to_json(text))
 
-    def _stop(self) -> bytes:
-        kind, self._open = self._open, None
-        if kind is None:
-            return b""
-        signature = self._delta("signature", SIGNATURE) if kind == "thought" else b""
-        return signature + _event("content_block_stop", index=self._index)
+    def _on_end(self, part: ReplyPart, ends_reply: bool) -> bytes:
+        if part.kind == "call" and ends_reply:
+            return b""  # the call was cut off, and a client would run it if its block were stopped
+        stop = _event("content_block_stop", index=self._index)
+        if part.kind == "thought":
+            return _DELTA % (self._index, _DELTA_KEYS["signature"], to_json(SIGNATURE)) + stop
+        return stop
 
-    def _block(self, index: int, part: ReplyPart) -> Json:
-        """Of a part with no text yet, the empty block that a stream starts with."""
+    def _block(self, index: int, part: ReplyPart) -> JsonObject:
+        """A part with no text yet gives the empty block that a stream starts with."""
         text = part.text
         if part.kind == "thought":
             return {"type": "thinking", "thinking": text, "signature": SIGNATURE if text else ""}
@@ -117,7 +97,7 @@ class MessagesWriter:
         call_id = f"toolu_{self._generation.id[:20]}_{index}"
         return {"type": "tool_use", "id": call_id, "name": part.name, "input": Raw(text or "{}")}
 
-    def _message(self, content: list[Json]) -> Json:
+    def _message(self, content: list[JsonObject]) -> JsonObject:
         return {
             "id": f"msg_{self._generation.id}",
             "type": "message",
@@ -128,7 +108,7 @@ class MessagesWriter:
             "usage": self._usage(),
         }
 
-    def _ending(self) -> Json:
+    def _ending(self) -> JsonObject:
         choice = self._choice
         if choice.finish != "stop":
             return {"stop_reason": choice.finish and "max_tokens", "stop_sequence": None}
@@ -138,7 +118,7 @@ class MessagesWriter:
             return {"stop_reason": "stop_sequence", "stop_sequence": choice.matched}
         return {"stop_reason": "end_turn", "stop_sequence": None}
 
-    def _usage(self) -> Json:
+    def _usage(self) -> JsonObject:
         """The three input counts add up to the prompt. Cache reads are known from the first token on."""
         usage = self._generation.usage()
         return {

@@ -21,8 +21,10 @@ async def generate(services: Services, exchange: Exchange) -> Response:
     encoded = await prompts_to_ids(services, exchange, rows)
     named = [(where, ids) for (where, _), ids in zip(rows, encoded, strict=True)]
     default_max_tokens = services.settings.max_output_tokens or DEFAULT_MAX_NEW_TOKENS
-    asks = await by_size(len(exchange.body), lambda: request.asks(named, batch, default_max_tokens))
-    generation = services.model.new_generation(exchange.key, asks)
+    requests = await by_size(
+        len(exchange.body), lambda: request.generation_requests(named, batch, default_max_tokens)
+    )
+    generation = services.model.new_generation(exchange.key, requests)
     vocabulary = services.model.vocabulary if request.return_text_in_logprobs else None
     writer = GenerateWriter(generation, vocabulary, as_list=batch or len(generation.choices) > 1)
     await submit(services, exchange, generation)

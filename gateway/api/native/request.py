@@ -17,7 +17,7 @@ from gateway.admission.sampling import (
 )
 from gateway.api.raw_constraints import schema_constraint, tag_constraint
 from gateway.api.token_lists import Prompts
-from gateway.errors import InvalidRequest
+from gateway.errors import InvalidRequest, UnsupportedField
 from gateway.generation.generation import GenerationRequest
 from scheduler_bridge.client.fleet import new_wire_id
 from scheduler_bridge.protocol import Constraint, Ids
@@ -37,7 +37,9 @@ _PER_PROMPT = (
 
 
 class SamplingParams(SamplingFields, kw_only=True):
-    max_new_tokens: Count | msgspec.UnsetType | None = msgspec.UNSET  # null is the room left
+    """SGLang's `sampling_params`, and how they map to the gateway's sampling fields and grammar."""
+
+    max_new_tokens: Count | msgspec.UnsetType | None = msgspec.UNSET  # null fills the context
     min_new_tokens: Annotated[int, Meta(ge=0)] | None = None
     sampling_seed: Seed | None = None
     skip_special_tokens: bool | None = None
@@ -52,9 +54,9 @@ class SamplingParams(SamplingFields, kw_only=True):
     def fields(self, default_max_tokens: int, top_logprobs: int | None, budget: int | None) -> SamplingFields:
         for name in ("stop_regex", "custom_params"):
             if getattr(self, name):
-                raise InvalidRequest(f"sampling_params.{name}: not supported")
+                raise UnsupportedField(f"sampling_params.{name}")
         if self.beam_width not in (None, 1):
-            raise InvalidRequest("sampling_params.beam_width: not supported; use n")
+            raise UnsupportedField("sampling_params.beam_width", "use n")
         unset = isinstance(self.max_new_tokens, msgspec.UnsetType)
         min_tokens = self.min_new_tokens or self.min_tokens
         default = self.max_tokens or max(default_max_tokens, min_tokens or 0)
@@ -87,7 +89,7 @@ class SamplingParams(SamplingFields, kw_only=True):
         return tag_constraint({"type": "structural_tag", "format": grammar}, stated[0])
 
 
-class Unsupported(Struct, kw_only=True):
+class RefusedFields(Struct, kw_only=True):
     """SGLang's fields that would change the reply, or add to it what the bridge does not carry."""
 
     input_embeds: Any = None
@@ -109,7 +111,7 @@ class Unsupported(Struct, kw_only=True):
     return_flat_raw_output_top_logprobs: Any = None
 
 
-class GenerateRequest(Unsupported, kw_only=True):
+class GenerateRequest(RefusedFields, kw_only=True):
     """Most fields take one value for all prompts, or a list with one for each."""
 
     text: str | list[str] | None = None
@@ -129,9 +131,9 @@ class GenerateRequest(Unsupported, kw_only=True):
     max_thinking_tokens: Budget | None = None
 
     def prompts(self) -> tuple[Prompts, str]:
-        for name in Unsupported.__struct_fields__:
+        for name in RefusedFields.__struct_fields__:
             if (value := getattr(self, name)) and (not isinstance(value, list) or any(value)):
-                raise InvalidRequest(f"{name}: not supported")
+                raise UnsupportedField(name)
         if (self.text is None) == (self.input_ids is None):
             raise InvalidRequest("give either `text` or `input_ids`")
         return (
@@ -154,7 +156,7 @@ class GenerateRequest(Unsupported, kw_only=True):
             raise InvalidRequest(f"token_ids_logprob: at most {MAX_LOGPROB_IDS} ids")
         return [row or [] for row in rows]
 
-    def asks(
+    def generation_requests(
         self, prompts: list[tuple[str, Ids]], batch: bool, default_max_tokens: int
     ) -> list[GenerationRequest]:
         count = len(prompts)
@@ -165,7 +167,7 @@ class GenerateRequest(Unsupported, kw_only=True):
         # A schema that all prompts share is read once.
         constraints = [each.constraint() for each in given] if isinstance(given, list) else given.constraint()
 
-        asks = []
+        requests = []
         for (where, ids), logprob_ids, constraint, params, rid, scored, scored_from, top, salt, key in zip(
             prompts,
             self.logprob_ids(count, batch),
@@ -181,7 +183,7 @@ class GenerateRequest(Unsupported, kw_only=True):
             )
             if fields.thinking_budget not in (None, -1) and not self.require_reasoning:
                 raise InvalidRequest("require_reasoning: must be true for a thinking budget")
-            ask = GenerationRequest(
+            prompt_request = GenerationRequest(
                 ids=ids,
                 fields=fields,
                 field=where,
@@ -193,8 +195,8 @@ class GenerateRequest(Unsupported, kw_only=True):
                 priority=self.priority,
                 cache_salt=repr((salt, key)) if key else salt,
             )
-            asks.append(ask)
-        return asks
+            requests.append(prompt_request)
+        return requests
 
 
 def _each(value: T | list[T], count: int, field: str) -> list[T]:

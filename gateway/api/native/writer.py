@@ -21,6 +21,8 @@ GROWTH_WITH_LOGPROBS = 1 / 32
 
 
 class GenerateWriter:
+    """Writes a generation in the shape of SGLang's `/generate`, whole or as a stream."""
+
     def __init__(self, generation: Generation, vocabulary: Vocabulary | None, *, as_list: bool) -> None:
         """With a vocabulary, logprobs carry their tokens' text."""
         self._generation, self._vocabulary, self._as_list = generation, vocabulary, as_list

@@ -7,14 +7,14 @@ end the turn and reports more tokens than its window, it compacts its history an
 import msgspec
 
 from gateway.admission.decoding import decode_body
-from gateway.api.responses.items import Json
 from gateway.api.responses.request import ResponsesRequest
-from gateway.api.responses.writer import Envelope, ResponsesWriter, usage_body
+from gateway.api.responses.writer import ResponseEnvelope, ResponsesWriter, usage_body
 from gateway.conversation.turns import Assistant, Defaults
 from gateway.errors import PromptTooLong, UnfinishedCall
 from gateway.generation.generation import Generation, Usage
 from gateway.generation.limits import TokenLimits
 from gateway.http.exchange import EVENT_STREAM, BufferedResponse, Exchange
+from gateway.json_types import JsonObject
 from gateway.threads import by_size
 from scheduler_bridge.client.fleet import new_wire_id
 
@@ -46,7 +46,7 @@ async def ask_to_compact(exchange: Exchange, error: PromptTooLong, model: str) -
     if not await _can_compact(exchange.body):
         return None
     exchange.record.error = error.code
-    envelope = Envelope(new_wire_id(), model, echo={})
+    envelope = ResponseEnvelope(new_wire_id(), model, echo={})
     created = envelope.event("response.created", response=envelope.response("in_progress"))
     completed = envelope.event(
         "response.completed", response=_overflowed(envelope, [], Usage(error.tokens, 0, 0, 0))
@@ -57,7 +57,7 @@ async def ask_to_compact(exchange: Exchange, error: PromptTooLong, model: str) -
 class CodexWriter(ResponsesWriter):
     """An incomplete response fails Codex's turn, so a call that a limit cuts is an error that it retries."""
 
-    def _finished(self, output: list[Json]) -> Json:
+    def _finished(self, output: list[JsonObject]) -> JsonObject:
         if self._choice.finish == "length" and self._choice.in_call:
             raise UnfinishedCall
         return super()._finished(output)
@@ -66,7 +66,7 @@ class CodexWriter(ResponsesWriter):
 class CompactingWriter(ResponsesWriter):
     """For a reply that only the end of the context can cut."""
 
-    def _finished(self, output: list[Json]) -> Json:
+    def _finished(self, output: list[JsonObject]) -> JsonObject:
         if self._choice.finish == "length":
             whole = [item for item in output if "call_id" not in item or item["status"] == "completed"]
             return _overflowed(self._envelope, whole, self._generation.usage())
@@ -81,11 +81,11 @@ async def should_compact_if_cut(
     room = context_length - len(choice.prompt_ids)
     if choice.request.sampling.max_tokens < room or room > context_length // 2:
         return False
-    # A next turn has earlier replies, and is spared a second reading.
+    # A resumed request is known to hold earlier replies, so its body is not parsed again to see.
     return is_next_turn or await _can_compact(exchange.body)
 
 
-def _overflowed(envelope: Envelope, output: list[Json], usage: Usage) -> Json:
+def _overflowed(envelope: ResponseEnvelope, output: list[JsonObject], usage: Usage) -> JsonObject:
     counts = usage_body(usage)
     counts["total_tokens"] = max(counts["total_tokens"], ABOVE_ANY_WINDOW)
     return envelope.response("completed", output=output, end_turn=False, usage=counts)

@@ -5,18 +5,17 @@ from typing import Any
 import msgspec
 
 from gateway.conversation.turns import Tool
-from gateway.generation.choice import ReplyPart
+from gateway.generation.reply_parts import ReplyPart
+from gateway.json_types import JsonObject
 
-Json = dict[str, Any]
 
-
-def content_part(part: ReplyPart) -> Json:
+def content_part(part: ReplyPart) -> JsonObject:
     if part.kind == "thought":
         return {"type": "reasoning_text", "text": part.text}
     return {"type": "output_text", "text": part.text, "annotations": [], "logprobs": []}
 
 
-def output_item(part: ReplyPart, key: str, status: str, tool: Tool | None) -> Json:
+def output_item(part: ReplyPart, key: str, status: str, tool: Tool | None) -> JsonObject:
     """`key` makes the ids unique across a conversation. `tool` is a call's, if it was declared."""
     if part.kind != "call":
         content = [content_part(part)] if part.pieces else []
@@ -37,7 +36,7 @@ def output_item(part: ReplyPart, key: str, status: str, tool: Tool | None) -> Js
             "content": content,
         }
 
-    call: Json = {"status": status, "call_id": f"call_{key}", "name": tool.name if tool else part.name}
+    call: JsonObject = {"status": status, "call_id": f"call_{key}", "name": tool.name if tool else part.name}
     if tool and tool.namespace:
         call["namespace"] = tool.namespace
     if tool and tool.custom:

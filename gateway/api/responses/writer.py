@@ -2,13 +2,15 @@
 
 import time
 
-from gateway.api.responses.items import Json, content_part, output_item
+from gateway.api.responses.items import content_part, output_item
 from gateway.conversation.turns import Tool
 from gateway.errors import RequestError
-from gateway.generation.choice import Choice, ReplyPart, parts
+from gateway.generation.choice import Choice
 from gateway.generation.generation import Generation, Usage
+from gateway.generation.reply_parts import PartSplitter, ReplyPart, parts
 from gateway.http.exchange import to_json
-from gateway.reply.events import CallArguments, CallEnd, CallStart, Event, Thought
+from gateway.json_types import JsonObject
+from gateway.reply.events import Event
 
 # For each type of item, the stem of its `delta` and `done` events, and the field that `done` fills.
 _STREAMS = {
@@ -19,10 +21,10 @@ _STREAMS = {
 }
 
 
-class Envelope:
+class ResponseEnvelope:
     """One response's identity, and the numbering of its events."""
 
-    def __init__(self, id: str, model: str, echo: Json) -> None:
+    def __init__(self, id: str, model: str, echo: JsonObject) -> None:
         """`echo` is what a response repeats of its request."""
         self._identity = {
             "id": f"resp_{id}",
@@ -38,12 +40,12 @@ class Envelope:
         data = to_json({"type": kind, "sequence_number": self._sequence, **fields})
         return b"event: %b\ndata: %b\n\n" % (kind.encode(), data)
 
-    def response(self, status: str, **fields: object) -> Json:
+    def response(self, status: str, **fields: object) -> JsonObject:
         empty = {"output": (), "error": None, "incomplete_details": None, "usage": None}
         return {**self._identity, "status": status, **empty, **fields}
 
 
-def usage_body(usage: Usage) -> Json:
+def usage_body(usage: Usage) -> JsonObject:
     return {
         "input_tokens": usage.prompt_tokens,
         "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
@@ -53,49 +55,33 @@ def usage_body(usage: Usage) -> Json:
     }
 
 
-class ResponsesWriter:
-    def __init__(self, generation: Generation, model: str, tools: dict[str, Tool], echo: Json) -> None:
-        """`tools` is by the names that the model writes."""
+class ResponsesWriter(PartSplitter):
+    """Writes a generation as an OpenAI response, whole or as a stream of output item events."""
+
+    def __init__(self, generation: Generation, model: str, tools: dict[str, Tool], echo: JsonObject) -> None:
+        """`tools` maps the names that the model writes to the declared tools."""
+        super().__init__()
         self._generation, self._tools = generation, tools
         self._choice = generation.choices[0]
-        self._envelope = Envelope(generation.id, model, echo)
-        self._output: list[Json] = []  # the items that have ended
-        self._part: ReplyPart | None = None  # the open item's
-        self._type = ""
-        self._place: Json = {}  # the fields by which an event names the open item
+        self._envelope = ResponseEnvelope(generation.id, model, echo)
+        self._output: list[JsonObject] = []  # the items that have ended
+        self._type = ""  # of the open item
+        self._item_fields: JsonObject = {}  # the fields by which an event names the open item
 
     def open(self) -> bytes:
         response = self._envelope.response("in_progress")
         return self._envelope.event("response.created", response=response) + self.keep_alive()
 
     def write(self, choice: Choice, events: list[Event]) -> bytes:
-        frames = []
-        for event in events:
-            if isinstance(event, CallStart):
-                frames.append(self._start(ReplyPart("call", event.name)))
-            elif isinstance(event, CallEnd):
-                assert self._part
-                self._part.closed = True
-                frames.append(self._end())
-            else:
-                if not isinstance(event, CallArguments):
-                    is_thought = isinstance(event, Thought)
-                    if self._part is None or self._type != ("reasoning" if is_thought else "message"):
-                        frames.append(self._start(ReplyPart("thought" if is_thought else "text")))
-                assert self._part
-                self._part.pieces.append(event.text)
-                # A custom tool's text lies inside JSON, and is sent once that is whole.
-                if self._type != "custom_tool_call":
-                    frames.append(self._progress("delta", delta=event.text))
-        return b"".join(frames)
+        return self.split(events)
 
     def keep_alive(self) -> bytes:
-        """Codex's idle timer counts events, and no comments. The tools are too long to repeat each time."""
+        """An event, because SSE comments do not reset Codex's idle timer. It omits the long tool list."""
         response = self._envelope.response("in_progress", tools=())
         return self._envelope.event("response.in_progress", response=response)
 
     def close(self) -> bytes:
-        data = self._end(is_last=True)
+        data = self._close_part(ends_reply=True)
         response = self._finished(self._output)
         return data + self._envelope.event(f"response.{response['status']}", response=response)
 
@@ -114,36 +100,37 @@ class ResponsesWriter:
             ]
         )
 
-    def _start(self, part: ReplyPart) -> bytes:
-        data = self._end()
-        index = len(self._output)
+    def _on_start(self, part: ReplyPart) -> bytes:
+        index = self._index
         item = self._item(index, part, "in_progress")
-        self._part, self._type = part, item["type"]
-        self._place = {"item_id": item["id"], "output_index": index}
-        data += self._envelope.event("response.output_item.added", output_index=index, item=item)
+        self._type = item["type"]
+        self._item_fields = {"item_id": item["id"], "output_index": index}
+        data = self._envelope.event("response.output_item.added", output_index=index, item=item)
         if part.kind != "call":
-            self._place["content_index"] = 0
+            self._item_fields["content_index"] = 0
             data += self._envelope.event(
-                "response.content_part.added", **self._place, part=content_part(part)
+                "response.content_part.added", **self._item_fields, part=content_part(part)
             )
         return data
+
+    def _on_text(self, part: ReplyPart, text: str) -> bytes:
+        part.pieces.append(text)
+        # A custom tool's text lies inside JSON, and is sent once that is whole.
+        return b"" if self._type == "custom_tool_call" else self._progress("delta", delta=text)
 
     def _progress(self, step: str, **fields: object) -> bytes:
         if self._type == "message":
             fields["logprobs"] = ()
-        return self._envelope.event(f"{_STREAMS[self._type][0]}.{step}", **self._place, **fields)
+        return self._envelope.event(f"{_STREAMS[self._type][0]}.{step}", **self._item_fields, **fields)
 
-    def _end(self, *, is_last: bool = False) -> bytes:
-        part, self._part = self._part, None
-        if part is None:
-            return b""
-        index = len(self._output)
-        item = self._item(index, part, self._status(part, is_last))
+    def _on_end(self, part: ReplyPart, ends_reply: bool) -> bytes:
+        index = self._index
+        item = self._item(index, part, self._status(part, ends_reply))
         self._output.append(item)
         if part.kind != "call":
             (content,) = item["content"]
             data = self._progress("done", text=content["text"])
-            data += self._envelope.event("response.content_part.done", **self._place, part=content)
+            data += self._envelope.event("response.content_part.done", **self._item_fields, part=content)
         elif part.closed:
             field = _STREAMS[self._type][1]
             data = self._progress("delta", delta=item[field]) if self._type == "custom_tool_call" else b""
@@ -152,14 +139,14 @@ class ResponsesWriter:
             return b""  # Codex would run a call that is `done`, whatever its status
         return data + self._envelope.event("response.output_item.done", output_index=index, item=item)
 
-    def _item(self, index: int, part: ReplyPart, status: str) -> Json:
+    def _item(self, index: int, part: ReplyPart, status: str) -> JsonObject:
         return output_item(part, f"{self._generation.id[:20]}_{index}", status, self._tools.get(part.name))
 
     def _status(self, part: ReplyPart, is_last: bool) -> str:
         is_whole = part.closed if part.kind == "call" else not is_last or self._choice.finish == "stop"
         return "completed" if is_whole else "incomplete"
 
-    def _finished(self, output: list[Json]) -> Json:
+    def _finished(self, output: list[JsonObject]) -> JsonObject:
         finish = self._choice.finish
         return self._envelope.response(
             "completed" if finish == "stop" else "incomplete",
