@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from gateway.history.cache import CachedRequest
+from gateway.history.cache import CachedRequest, ResumePoint
 from gateway.history.heads import Heads
 
 
@@ -20,6 +20,10 @@ class Resumption(NamedTuple):
     cached: CachedRequest
     point_index: int  # into `cached.resume_points`
     skipped_bytes: int  # how many bytes of messages are left out
+
+    @property
+    def point(self) -> ResumePoint:
+        return self.cached.resume_points[self.point_index]
 
 
 class HistoryLookup(NamedTuple):

@@ -50,13 +50,14 @@ def find(history: HistoryCache, raw: RawBody) -> Resumption | None:
     """The last resume point that the body repeats and has further messages after."""
     body, start, scope = raw
     messages = memoryview(body)[start:]
-    # A right guess spares the hashing of all messages, which costs as much as comparing them.
+    # Guess first: `closest` hashes all the messages, which costs as much as comparing them.
     cached, length = history.guess(scope, messages)
     if cached is None or (same := common_length(cached.items, body, start)) < length:
         if (cached := history.closest(scope, messages)) is None:
             return None
         same = common_length(cached.items, body, start)
     repeated = bisect_right(cached.resume_points, bisect_right(cached.ends, same), key=attrgetter("item"))
+    # If the messages end exactly at the last repeated point, the one before it is used.
     for index in reversed(range(max(0, repeated - 2), repeated)):
         if separator := SEPARATOR.match(body, start + cached.ends[cached.resume_points[index].item - 1]):
             return Resumption(cached, index, separator.end() - start)
@@ -69,6 +70,7 @@ def parse_rest(kind: type[R], lookup: HistoryLookup, defaults: Defaults) -> Pars
     (body, start, scope), (cached, _, skipped_bytes) = lookup.raw, lookup.resumption
     rest = body[:start] + body[start + skipped_bytes :]
     size = len(rest)
+    # There are never more JSON values than bytes, so most bodies need no count.
     may_pass_limit = not cached.values.plus(Values(size, size, size)).within(CONVERSATION_LIMIT)
     if may_pass_limit and not count_values(rest, CONVERSATION_LIMIT).plus(cached.values).within(
         CONVERSATION_LIMIT
@@ -105,10 +107,7 @@ def remember(
         return None
     previous, known_equal_ids = None, 0
     if resumption:
-        previous, known_equal_ids = (
-            resumption.cached,
-            resumption.cached.resume_points[resumption.point_index].id_offset,
-        )
+        previous, known_equal_ids = resumption.cached, resumption.point.id_offset
     elif len(cached.resume_points) > 1:  # a first turn has no earlier request to compare with
         previous = history.by_fingerprint(raw.scope, cached.fingerprints)
     history.add(cached, len(raw.body))

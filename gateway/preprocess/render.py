@@ -23,9 +23,9 @@ from gateway.prompt.interface import Prompt
 from gateway.prompt.resumable import ResumableTemplate
 from gateway.tokens.segments import Segments
 
-# Each part costs about 50 µs. Small ones set the second thread to work sooner, and leave it idle less.
+# Each part costs about 50 µs. With small parts a second thread starts encoding sooner, and idles less.
 PARTS, MIN_PART_BYTES, MAX_PART_BYTES = 16, 40 * 1024, 160 * 1024
-# Claude Code moves `cache_control` off its first message, so the turns just after the first are cold too.
+# Claude Code moves `cache_control` off its first message, so the next turns cannot resume either.
 MAX_REPLIES_AFTER_HEAD = 2
 MIN_HEAD_BYTES = 2048  # a shorter one is encoded faster than it is looked up
 
@@ -80,7 +80,7 @@ class Rendering(Generic[R]):
         lookup, parts = self.parsed.lookup, self.parsed.request.parts(self.parsed.setup, part_bytes)
         part, is_last = next(parts)
         if resumption := self.resumption:
-            point = resumption.cached.resume_points[resumption.point_index]
+            point = resumption.point
             if (rest := template.resume(part, point.state)) is None:
                 raise CannotResume
             notes.known_ids = resumption.cached.ids[: point.id_offset]

@@ -56,7 +56,7 @@ class Scanner(Protocol):
 
     @property
     def is_idle(self) -> bool:
-        """Whether a chunk without `<` can go around it, unchanged and unseen."""
+        """Whether a chunk without `<` may skip the scanner, which would pass it on unchanged."""
 
     @property
     def holds_arguments(self) -> bool:

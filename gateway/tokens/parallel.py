@@ -27,7 +27,7 @@ from gateway.tokens.segments import Segments
 from scheduler_bridge.protocol import ID_DTYPE, Ids
 
 BATCH_CHARS = 131_072
-MAX_PIECE_CHARS = 1_048_576  # a call cannot be interrupted
+MAX_PIECE_CHARS = 1_048_576  # bounded, because a call of the tokenizer cannot be interrupted
 JOINED_RUNS = 64  # few, because one character beyond ASCII makes Python widen a whole string
 
 

@@ -38,7 +38,7 @@ class Shadow:
         self._thread.start()
 
     def rest(self) -> None:
-        """A long check calls this between its steps. In one stretch it would slow requests for seconds."""
+        """A long check calls this between its steps. Without pauses it would slow requests for seconds."""
         if threading.current_thread() is self._thread:
             time.sleep(max(0, self._paid_for_at() - time.monotonic()))
 
