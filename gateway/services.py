@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, closing, suppress
 
 import anyio
 
@@ -15,6 +15,7 @@ from gateway.model import Model
 from gateway.observe.logs import RequestLog
 from gateway.observe.metrics import Metrics
 from gateway.settings.fields import GatewaySettings
+from gateway.state.folder import StateFolder
 from gateway.tokens.shadow import Shadow
 from scheduler_bridge.errors import StartupError
 
@@ -31,6 +32,7 @@ class Services:
             raise StartupError("`scheduler` is required: the address of a running `forebay scheduler`")
         self.settings = settings
         self.keys = ApiKeys(settings.api_key, settings.api_keys_file)
+        self.state = StateFolder(settings.state_dir)
         self.metrics = Metrics()
         self.log = RequestLog()
         self.bodies = Bodies(settings.max_body_bytes, settings.client_timeout_s)
@@ -44,7 +46,7 @@ class Services:
 
     @asynccontextmanager
     async def running(self, _app: object) -> AsyncIterator[None]:
-        with self.log:
+        with self.log, closing(self.state):
             async with anyio.create_task_group() as chores:
                 for chore in (self.model.fleet.run, self._watch_loop, self._watch_keys):
                     chores.start_soon(chore)

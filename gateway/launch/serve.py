@@ -39,6 +39,7 @@ def run(settings: GatewaySettings) -> None:
             listener = stack.enter_context(_listen(settings))
             _check_early(settings)
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="forebay-")))
+            settings = replace(settings, state_dir=settings.state_dir or folder)
             if not settings.scheduler:
                 address = f"ipc://{folder}/scheduler"
                 check_address("a socket under TMPDIR,", address, None)

@@ -31,6 +31,9 @@ class GatewaySettings(SchedulerSettings, frozen=True, kw_only=True):
     workers: Annotated[int, Meta(ge=1, le=256, description="Gateway processes.")] = 1
     ssl_certfile: Annotated[Path | None, Meta(description="A PEM certificate chain, to serve HTTPS.")] = None
     ssl_keyfile: Annotated[Path | None, Meta(description="The certificate's private key.")] = None
+    state_dir: Annotated[
+        Path | None, Meta(description="A folder in which usage and stored responses outlive a restart.")
+    ] = None
 
     api_key: Annotated[
         Annotated[str, Meta(pattern=r"\S")] | None,
