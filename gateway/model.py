@@ -23,7 +23,8 @@ from scheduler_bridge.client.fleet import Fleet
 class Model:
     """All that depends on the model: its template, its tokenizer, its schedulers and their limits."""
 
-    def __init__(self, settings: GatewaySettings, shadow: Shadow) -> None:
+    def __init__(self, settings: GatewaySettings, shadow: Shadow, aliases: Sequence[str] = ()) -> None:
+        self.settings, self.aliases = settings, aliases
         self.name = settings.served_model_name or settings.model
         self.files = files = model_files.fetch(settings.model, settings.revision)
         self.template = load_template(

@@ -11,9 +11,9 @@ from gateway.admission.keys import ApiKeys
 from gateway.errors import Unavailable
 from gateway.generation.generation import Generation
 from gateway.http.body import Bodies
-from gateway.model import Model
 from gateway.observe.logs import RequestLog
 from gateway.observe.metrics import Metrics
+from gateway.served_models import ServedModels
 from gateway.settings.fields import GatewaySettings
 from gateway.state.folder import StateFolder
 from gateway.tokens.shadow import Shadow
@@ -25,7 +25,7 @@ FIRST_LINK_PATIENCE_S = 0.5
 
 
 class Services:
-    """What all requests of one worker share: the model, the keys, the metrics and the log."""
+    """What all requests of one worker share: the models, the keys, the metrics and the log."""
 
     def __init__(self, settings: GatewaySettings) -> None:
         if not settings.scheduler:
@@ -36,8 +36,9 @@ class Services:
         self.metrics = Metrics()
         self.log = RequestLog()
         self.bodies = Bodies(settings.max_body_bytes, settings.client_timeout_s)
-        self.model = Model(settings, Shadow(settings.shadow_check_rate, self.metrics.count_shadow_check))
-        self.metrics.watch(self.model.fleet)
+        shadow = Shadow(settings.shadow_check_rate, self.metrics.count_shadow_check)
+        self.models = ServedModels(settings, shadow)
+        self.metrics.watch(self.models.default.fleet)
 
         self.started_at = int(time.time())
         self.draining = False
@@ -48,11 +49,17 @@ class Services:
     async def running(self, _app: object) -> AsyncIterator[None]:
         with self.log, closing(self.state):
             async with anyio.create_task_group() as chores:
-                for chore in (self.model.fleet.run, self._watch_loop, self._watch_keys):
+                for chore in (
+                    *(model.fleet.run for model in self.models),
+                    self._watch_loop,
+                    self._watch_keys,
+                ):
                     chores.start_soon(chore)
                 # A scheduler that is up already should not see this worker refuse its first requests.
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self.model.fleet.became_ready.wait(), FIRST_LINK_PATIENCE_S)
+                    async with asyncio.timeout(FIRST_LINK_PATIENCE_S):
+                        for model in self.models:
+                            await model.fleet.became_ready.wait()
                 yield
                 chores.cancel_scope.cancel()
             self.metrics.flush()
@@ -69,7 +76,7 @@ class Services:
     def update_gauges(self) -> None:
         self.metrics.in_flight.set(self.in_flight)
         self.metrics.body_bytes.set(self.bodies.bytes_in_flight)
-        self.metrics.history_bytes.set(self.model.preprocessor.history.used_bytes)
+        self.metrics.history_bytes.set(sum(model.preprocessor.history.used_bytes for model in self.models))
 
     async def _watch_loop(self) -> None:
         while True:

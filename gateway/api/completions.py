@@ -15,6 +15,7 @@ from gateway.generation.choice import Choice, plain_text
 from gateway.generation.generation import Generation, GenerationRequest
 from gateway.generation.sending import GeneratedResponse
 from gateway.http.exchange import Exchange, Response, to_json
+from gateway.model import Model
 from gateway.reply.events import Event
 from gateway.reply.vocabulary import Vocabulary
 from gateway.services import Services
@@ -58,12 +59,12 @@ class CompletionRequest(RequestFields, kw_only=True):
 _decode = decoder_with_arrays(CompletionRequest, "prompt")
 
 
-async def complete(services: Services, exchange: Exchange) -> Response:
+async def complete(services: Services, model: Model, exchange: Exchange) -> Response:
     request = await read_request(_decode, exchange)
     request.check_supported()
     request.top_logprobs = request.logprobs
     request.max_tokens = request.max_tokens or max(
-        services.settings.max_output_tokens or DEFAULT_MAX_TOKENS, request.min_tokens or 0
+        model.settings.max_output_tokens or DEFAULT_MAX_TOKENS, request.min_tokens or 0
     )
     constraint = await by_size(len(exchange.body), request.constraint) if request.response_format else None
     rows = rows_of(request.prompt, "prompt")
@@ -78,15 +79,15 @@ async def complete(services: Services, exchange: Exchange) -> Response:
             priority=request.priority,
             cache_salt=request.cache_salt,
         )
-        for (field, _), ids in zip(rows, await prompts_to_ids(services, exchange, rows), strict=True)
+        for (field, _), ids in zip(rows, await prompts_to_ids(services, model, exchange, rows), strict=True)
     ]
-    generation = services.model.new_generation(exchange.key, requests)
+    generation = model.new_generation(exchange.key, requests)
 
     def echoes() -> list[str]:
         texts = (
             prompt
             if isinstance(prompt, str)
-            else services.model.vocabulary.decode(prompt_request.ids.tolist(), request.skip_special_tokens)
+            else model.vocabulary.decode(prompt_request.ids.tolist(), request.skip_special_tokens)
             for (_, prompt), prompt_request in zip(rows, requests, strict=True)
         )
         return [text for text in texts for _ in range(request.n or 1)]
@@ -94,9 +95,7 @@ async def complete(services: Services, exchange: Exchange) -> Response:
     if request.echo and len(exchange.body) * (request.n or 1) > services.settings.max_body_bytes:
         raise InvalidRequest(f"echo: n copies of the prompt exceed {services.settings.max_body_bytes} bytes")
     prefixes = await by_size(len(exchange.body), echoes) if request.echo else [""] * len(generation.choices)
-    writer = CompletionWriter(
-        generation, services.model.vocabulary, services.model.name, request.stream_options, prefixes
-    )
+    writer = CompletionWriter(generation, model.vocabulary, model.name, request.stream_options, prefixes)
     await submit(services, exchange, generation)
     return GeneratedResponse(generation, writer, services.settings, stream=bool(request.stream))
 

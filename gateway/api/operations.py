@@ -7,50 +7,60 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from gateway.errors import NotFound, Unavailable
 from gateway.http.exchange import BufferedResponse, Exchange, Response, to_json
+from gateway.model import Model
 from gateway.services import Services
 
 
-async def health(services: Services, exchange: Exchange) -> Response:
+async def health(services: Services, model: Model, exchange: Exchange) -> Response:
     return BufferedResponse(b'{"status":"ok"}')
 
 
-async def ready(services: Services, exchange: Exchange) -> Response:
+async def ready(services: Services, model: Model, exchange: Exchange) -> Response:
+    """Only one model decides, or a side model that is down would take every gateway out of service."""
     if services.draining:
         raise Unavailable("the gateway is shutting down")
-    if not services.model.fleet.ready:
-        raise Unavailable(services.model.fleet.why_unready())
-    return BufferedResponse(b'{"status":"ready"}')
+    if not model.fleet.ready:
+        raise Unavailable(model.fleet.why_unready())
+    if not services.models.are_several:
+        return BufferedResponse(b'{"status":"ready"}')
+    states = {
+        each.name: "ready" if each.fleet.ready else each.fleet.why_unready() for each in services.models
+    }
+    return BufferedResponse(to_json({"status": "ready", "models": states}))
 
 
-async def metrics(services: Services, exchange: Exchange) -> Response:
+async def metrics(services: Services, model: Model, exchange: Exchange) -> Response:
     services.update_gauges()
     return BufferedResponse(services.metrics.exposition(), CONTENT_TYPE_LATEST.encode())
 
 
-async def models(services: Services, exchange: Exchange) -> Response:
-    return BufferedResponse(to_json({"object": "list", "data": [_model(services)], "has_more": False}))
+async def list_models(services: Services, model: Model, exchange: Exchange) -> Response:
+    listed = [_describe(services, each) for each in services.models]
+    return BufferedResponse(to_json({"object": "list", "data": listed, "has_more": False}))
 
 
-async def model(services: Services, exchange: Exchange) -> Response:
-    """Any name is this model, as it is in a request."""
-    return BufferedResponse(to_json(_model(services)))
+async def get_model(services: Services, model: Model, exchange: Exchange) -> Response:
+    """The model that would answer a request with this name."""
+    name = exchange.scope["path"].partition("/v1/models/")[2].rstrip("/")
+    return BufferedResponse(to_json(_describe(services, services.models.named(name))))
 
 
-async def not_found(services: Services, exchange: Exchange) -> Response:
+async def not_found(services: Services, model: Model, exchange: Exchange) -> Response:
     raise NotFound(
         "no such route; OpenAI clients need a base URL that ends in /v1, and Anthropic's one that does not"
     )
 
 
-def _model(services: Services) -> dict[str, Any]:
+def _describe(services: Services, model: Model) -> dict[str, Any]:
     """With the keys of both OpenAI's and Anthropic's clients."""
     return {
-        "id": services.model.name,
+        "id": model.name,
         "object": "model",
         "created": services.started_at,
         "owned_by": "forebay",
-        "max_model_len": services.model.limits.context_length,
+        "max_model_len": model.limits.context_length,
         "type": "model",
-        "display_name": services.model.name,
+        "display_name": model.name,
         "created_at": datetime.fromtimestamp(services.started_at, UTC),
+        **({"aliases": model.aliases} if model.aliases else {}),
     }

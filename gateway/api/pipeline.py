@@ -7,6 +7,7 @@ from gateway.api.submitting import submit
 from gateway.generation.generation import Generation
 from gateway.history.reading import R
 from gateway.http.exchange import Exchange
+from gateway.model import Model
 from gateway.preprocess.parse import parse
 from gateway.preprocess.render import render, render_plainly
 from gateway.preprocess.resume import remember, resume
@@ -17,13 +18,18 @@ from scheduler_bridge.protocol import Ids
 
 
 async def generate(
-    services: Services, exchange: Exchange, kind: type[R], *, max_prompt_tokens: int | None = None
+    services: Services,
+    model: Model,
+    exchange: Exchange,
+    kind: type[R],
+    *,
+    max_prompt_tokens: int | None = None,
 ) -> tuple[TokenizedPrompt[R], Generation]:
     """Returns once a scheduler has accepted the request. `kind` is the API's type of request."""
-    model, body, record = services.model, exchange.body, exchange.record
+    body, record = exchange.body, exchange.record
     preprocessor, limit = model.preprocessor, max_prompt_tokens or model.limits.max_prompt_tokens
     if services.settings.request_log == "prompts":
-        record.prompt = await prompt_text(services, exchange, kind)
+        record.prompt = await prompt_text(model, exchange, kind)
 
     lookup = resume(preprocessor, kind, body, exchange.key.name)
     parsed = await parse(preprocessor, kind, body, lookup)
@@ -36,14 +42,14 @@ async def generate(
     return prompt, generation
 
 
-async def prompt_ids(services: Services, exchange: Exchange, kind: type[R]) -> Ids:
+async def prompt_ids(model: Model, exchange: Exchange, kind: type[R]) -> Ids:
     """The same ids, for a route that only counts or shows them."""
-    preprocessor, limit = services.model.preprocessor, services.model.limits.max_counted_tokens
+    preprocessor, limit = model.preprocessor, model.limits.max_counted_tokens
     lookup = resume(preprocessor, kind, exchange.body, exchange.key.name)
     parsed = await parse(preprocessor, kind, exchange.body, lookup)
     return (await tokenize(preprocessor, render(preprocessor, parsed), exchange.record, limit)).ids
 
 
-async def prompt_text(services: Services, exchange: Exchange, kind: type[R]) -> str:
+async def prompt_text(model: Model, exchange: Exchange, kind: type[R]) -> str:
     body = exchange.body
-    return await by_size(len(body), lambda: render_plainly(services.model.preprocessor, kind, body).text())
+    return await by_size(len(body), lambda: render_plainly(model.preprocessor, kind, body).text())

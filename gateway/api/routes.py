@@ -18,13 +18,14 @@ from gateway.api.responses.request import ResponsesRequest
 from gateway.api.showing import show_prompt
 from gateway.errors import RequestError
 from gateway.http.exchange import Exchange, Response
+from gateway.model import Model
 from gateway.services import Services
 
 GET, POST = ("GET", "HEAD"), ("POST",)
 
 
 class Route(NamedTuple):
-    endpoint: Callable[[Services, Exchange], Awaitable[Response]]
+    endpoint: Callable[[Services, Model, Exchange], Awaitable[Response]]
     methods: tuple[str, ...] = POST
     generates: bool = False  # if so, a full scheduler refuses it before its body is read
     error_body: Callable[[RequestError], object] = openai.error_body
@@ -41,8 +42,8 @@ ROUTES = {
     "/v1/messages/count_tokens": Route(count_tokens, error_body=messages_error),
     "/v1/messages/render": Route(partial(show_prompt, MessagesRequest), error_body=messages_error),
     "/v1/completions": Route(complete, generates=True),
-    "/v1/models": Route(operations.models, GET),
-    "/v1/models/{model}": Route(operations.model, GET),
+    "/v1/models": Route(operations.list_models, GET),
+    "/v1/models/{model}": Route(operations.get_model, GET),
     "/generate": Route(generate, ("POST", "PUT"), generates=True),
     "/abort_request": Route(control.abort_request),
     "/flush_cache": Route(control.flush_cache, ("GET", "POST")),

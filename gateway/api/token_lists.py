@@ -14,6 +14,7 @@ from gateway.admission.values import TOKEN_IDS_LIMIT, count_values
 from gateway.errors import InvalidRequest
 from gateway.generation.generation import MAX_CHOICES
 from gateway.http.exchange import Exchange
+from gateway.model import Model
 from gateway.services import Services
 from gateway.threads import by_size
 from scheduler_bridge.protocol import Ids
@@ -51,27 +52,25 @@ def rows_of(prompts: Prompts, field: str) -> list[Row]:
     return [(f"{field}[{index}]", cast("str | list[int]", prompt)) for index, prompt in enumerate(prompts)]
 
 
-async def to_ids(services: Services, row: Row, *, limit: int, add_special_tokens: bool = True) -> Ids:
+async def to_ids(model: Model, row: Row, *, limit: int, add_special_tokens: bool = True) -> Ids:
     field, prompt = row
     if isinstance(prompt, str):
-        return (
-            await services.model.encoder.encode(prompt, limit=limit, add_special_tokens=add_special_tokens)
-        ).ids
+        return (await model.encoder.encode(prompt, limit=limit, add_special_tokens=add_special_tokens)).ids
 
     if isinstance(prompt, np.ndarray):
-        return check_token_ids(prompt, services.model.limits.vocab_size, field)
+        return check_token_ids(prompt, model.limits.vocab_size, field)
 
     def check() -> Ids:
         if not all(
             set(map(type, prompt[at : at + SLICE_IDS])) == {int} for at in range(0, len(prompt), SLICE_IDS)
         ):
             raise InvalidRequest(f"{field}: {_MIXED}")
-        return check_token_ids(prompt, services.model.limits.vocab_size, field)
+        return check_token_ids(prompt, model.limits.vocab_size, field)
 
     return await by_size(8 * len(prompt), check)
 
 
-async def prompts_to_ids(services: Services, exchange: Exchange, rows: list[Row]) -> list[Ids]:
+async def prompts_to_ids(services: Services, model: Model, exchange: Exchange, rows: list[Row]) -> list[Ids]:
     """For generating: each must fit the context."""
     record = exchange.record
     if services.settings.request_log == "prompts":
@@ -79,7 +78,7 @@ async def prompts_to_ids(services: Services, exchange: Exchange, rows: list[Row]
     record.lap("render")
     prompts = []
     for row in rows:
-        prompts.append(await to_ids(services, row, limit=services.model.limits.max_prompt_tokens))
+        prompts.append(await to_ids(model, row, limit=model.limits.max_prompt_tokens))
         if len(rows) > 1:
             await anyio.lowlevel.checkpoint()  # many small prompts are one large job
     record.lap("tokenize")

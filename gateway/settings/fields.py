@@ -1,14 +1,51 @@
 """What each command can be told. Each field is a flag, a config key and a FOREBAY_* variable."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import Meta
+from msgspec import Meta, Struct
+from msgspec.structs import fields, replace
 
 from scheduler_bridge.settings import SchedulerSettings
 
 # The scheduler's settings that a gateway reads too.
 READ_BY_BOTH = ("model", "revision", "context_length", "bridge_keys", "drain_timeout_s")
+# The keys of a `[models.NAME]`, beside `aliases`. One that it leaves out has its default, whatever the
+# default model is given.
+OF_ONE_MODEL = (
+    "model",
+    "revision",
+    "scheduler",
+    "context_length",
+    "dialect",
+    "chat_template",
+    "tool_call_parser",
+    "default_thinking",
+    "default_reasoning_effort",
+    "default_thinking_budget",
+    "thinking_sampling",
+    "close_reasoning_loops",
+    "strict_tools",
+    "max_output_tokens",
+    "tokenizer_backend",
+)
+
+
+class ModelTable(Struct, frozen=True):
+    """A `[models.NAME]` of the config file."""
+
+    name: str
+    aliases: tuple[str, ...]
+    values: dict[str, Any]  # checked and converted
+
+
+class ConfigFile(Struct, frozen=True):
+    """What a gateway knows of its config file, beyond the keys that are also flags."""
+
+    path: Path
+    models: tuple[ModelTable, ...]
+    default_model: str | None  # its top-level `model`
+    lists_schedulers: bool  # the default model's come from it, and not from a flag or a variable
 
 
 class StandaloneSchedulerSettings(SchedulerSettings, frozen=True, kw_only=True):
@@ -105,3 +142,9 @@ class GatewaySettings(SchedulerSettings, frozen=True, kw_only=True):
     request_log: Annotated[
         Literal["off", "summary", "prompts"], Meta(description="What each request's log line holds.")
     ] = "summary"
+
+    config_file: ConfigFile | None = None  # not a flag
+
+    def of_model(self, table: ModelTable) -> "GatewaySettings":
+        defaults = {field.name: field.default for field in fields(self) if field.name in OF_ONE_MODEL}
+        return replace(self, **defaults | table.values, served_model_name=table.name)

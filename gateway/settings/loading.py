@@ -9,6 +9,7 @@ import shlex
 import tomllib
 import unicodedata
 from collections.abc import Collection, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar, get_args, get_type_hints
 
@@ -16,12 +17,19 @@ import msgspec
 from msgspec import inspect
 
 from gateway.errors import excerpt
-from gateway.settings.fields import GatewaySettings, StandaloneSchedulerSettings
+from gateway.settings.fields import (
+    OF_ONE_MODEL,
+    ConfigFile,
+    GatewaySettings,
+    ModelTable,
+    StandaloneSchedulerSettings,
+)
 from scheduler_bridge.errors import StartupError
 from scheduler_bridge.settings import SchedulerSettings
 
 logger = logging.getLogger("forebay.config")
 S = TypeVar("S", bound=SchedulerSettings)
+Sourced = dict[str, tuple[Any, str]]  # by name: a value as it was given, and its source for messages
 
 # As SGLang reads them.
 _MULTIPLES = {"k": 10**3, "M": 10**6, "G": 10**9, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30}
@@ -40,6 +48,7 @@ class Option(NamedTuple):
         return "--" + self.name.replace("_", "-")
 
 
+_ALIASES = Option("aliases", "list", (), (), False, "Other names of a model.")
 _KINDS: dict[type, Any] = {
     inspect.BoolType: "switch",
     inspect.IntType: "integer",
@@ -56,6 +65,8 @@ def options(settings: type[SchedulerSettings]) -> dict[str, Option]:
     assert isinstance(struct, inspect.StructType)
     found, hints = {}, get_type_hints(settings)
     for field in struct.fields:
+        if field.name == "config_file":
+            continue
         assert isinstance(field.type, inspect.Metadata) and field.type.extra_json_schema
         inner = field.type.type
         inner = inner.types[0] if isinstance(inner, inspect.UnionType) else inner
@@ -106,22 +117,12 @@ def tidy_keys(table: Mapping[str, Any], known: Collection[str], where: object) -
 def load_settings(settings: type[S], given: Mapping[str, object]) -> S:
     """`given` holds the flags, None where one was left out, and may name a file under `config`."""
     own = options(settings)
-    # One file can describe a whole deployment, so each command passes over the other's keys.
-    known = options(GatewaySettings) | options(StandaloneSchedulerSettings)
     given = tidy_keys(given, [*own, "config"], "settings")
-    values: dict[str, tuple[Any, str]] = {}  # each with its source, for messages
-
-    if config := given.get("config") or os.environ.get("FOREBAY_CONFIG"):
-        path = Path(str(config)).expanduser()
-        table = read_toml(path)
-        if section := next((key for key, value in table.items() if isinstance(value, dict)), None):
-            raise StartupError(f"{path}: [{section}]: this file has no sections; put each key at the top")
-        for name, value in tidy_keys(table, known, path).items():
-            is_path = known[name].kind == "path" or (name == "model" and str(value).startswith("."))
-            if is_path and isinstance(value, str):
-                value = path.parent / Path(value).expanduser()
-            values[name] = value, f"{path}: {name}"
-    _warn_of_misspelled_variables([*known, "config"])
+    config = given.get("config") or os.environ.get("FOREBAY_CONFIG")
+    path = Path(str(config)).expanduser() if config else None
+    in_file, tables = read_config(path) if path else ({}, {})
+    values = dict(in_file)
+    _warn_of_misspelled_variables([*_all_options(), "config"])
     for name, option in own.items():
         if value := os.environ.get(variable := f"FOREBAY_{name.upper()}", "").strip():
             values[name] = value, variable
@@ -130,10 +131,70 @@ def load_settings(settings: type[S], given: Mapping[str, object]) -> S:
         if option.required and name not in values:
             raise StartupError(f"{option.flag} is required. {option.description}")
 
+    converted = convert(settings, {name: values[name] for name in own if name in values})
+    if path and issubclass(settings, GatewaySettings):
+        models = tuple(read_model_table(path, name, table) for name, table in tables.items())
+        default_model = str(in_file["model"][0]).strip() if "model" in in_file else None
+        lists_schedulers = bool(converted.get("scheduler")) and values["scheduler"] is in_file.get(
+            "scheduler"
+        )
+        converted["config_file"] = ConfigFile(path, models, default_model, lists_schedulers)
+    return settings(**converted)
+
+
+def read_config(path: Path) -> tuple[Sourced, dict[str, Any]]:
+    """The keys at the top of a config file, and its `[models.NAME]` tables as they stand."""
+    top = read_toml(path)
+    for key, value in top.items():
+        if isinstance(value, dict) and key.lower() != "models":
+            raise StartupError(
+                f"{path}: [{key}]: this file has no sections but [models.NAME]; put each key at the top"
+            )
+    top = tidy_keys(top, [*_all_options(), "models"], path)
+    tables = top.pop("models", {})
+    if not (isinstance(tables, dict) and all(isinstance(table, dict) for table in tables.values())):
+        raise StartupError(f"{path}: models: write a table for each, as in [models.small]")
+    return _sourced(top, path.parent, str(path)), tables
+
+
+def read_model_table(path: Path, name: str, table: dict[str, Any]) -> ModelTable:
+    where = f"{path}: [models.{name}]"
+    if not (name.strip() == name != "" and name.isprintable()):
+        raise StartupError(f"{path}: [models.{name!r}]: a name is printable, with no space at either end")
+    for key, value in table.items():
+        if isinstance(value, dict):
+            raise StartupError(f'{where}: quote a name that has a dot, as in [models."{name}.{key}"]')
+        if (tidy := key.lower().replace("-", "_")) in _all_options() and tidy not in OF_ONE_MODEL:
+            raise StartupError(f"{where}: {key} is not a setting of one model; move it above the first table")
+    table = tidy_keys(table, [*OF_ONE_MODEL, "aliases"], where)
+    aliases = _convert(_ALIASES, tuple[str, ...], table.pop("aliases", ()), f"{where}: aliases")
+    values = convert(GatewaySettings, _sourced(table, path.parent, where))
+    for required in ("model", "scheduler"):
+        if not values.get(required):
+            raise StartupError(f"{where}: {required} is required")
+    return ModelTable(name, tuple(alias.strip() for alias in aliases), values)
+
+
+def convert(settings: type[SchedulerSettings], values: Sourced) -> dict[str, Any]:
     types = {field.name: field.type for field in msgspec.structs.fields(settings)}
-    return settings(
-        **{name: _convert(own[name], types[name], *values[name]) for name in own if name in values}
-    )
+    return {name: _convert(_all_options()[name], types[name], *value) for name, value in values.items()}
+
+
+@cache
+def _all_options() -> dict[str, Option]:
+    """One file can describe a whole deployment, so each command passes over the other's keys."""
+    return options(GatewaySettings) | options(StandaloneSchedulerSettings)
+
+
+def _sourced(table: Mapping[str, Any], folder: Path, where: str) -> Sourced:
+    """A table's values, with relative paths starting from the file's folder."""
+    values: Sourced = {}
+    for name, value in table.items():
+        is_path = _all_options()[name].kind == "path" or (name == "model" and str(value).startswith("."))
+        if is_path and isinstance(value, str):
+            value = folder / Path(value).expanduser()
+        values[name] = value, f"{where}: {name}"
+    return values
 
 
 def _warn_of_misspelled_variables(names: Collection[str]) -> None:

@@ -38,12 +38,10 @@ others = st.sampled_from([""] * 6 + ['"stream":1,', '"skip_special_tokens":0,', 
 async def outcome(decoder, field, body):
     try:
         prompts = getattr(decode_body(decoder, body)[0], field)
-        services, found = SimpleNamespace(vocab_size=VOCAB_SIZE), []
+        model, found = SimpleNamespace(limits=SimpleNamespace(vocab_size=VOCAB_SIZE)), []
         for where, row in [] if prompts is None else rows_of(prompts, field):
             is_text = isinstance(row, str)
-            found.append(
-                (where, row if is_text else (await to_ids(services, (where, row), limit=9)).tolist())
-            )
+            found.append((where, row if is_text else (await to_ids(model, (where, row), limit=9)).tolist()))
         return is_batch(prompts), found
     except InvalidRequest as error:
         return str(error)

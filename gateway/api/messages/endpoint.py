@@ -5,15 +5,16 @@ from gateway.api.messages.writer import MessagesWriter
 from gateway.api.pipeline import generate, prompt_ids
 from gateway.generation.sending import GeneratedResponse
 from gateway.http.exchange import BufferedResponse, Exchange, Response, to_json
+from gateway.model import Model
 from gateway.services import Services
 
 
-async def messages(services: Services, exchange: Exchange) -> Response:
-    prompt, generation = await generate(services, exchange, MessagesRequest)
-    writer = MessagesWriter(generation, services.model.name)
+async def messages(services: Services, model: Model, exchange: Exchange) -> Response:
+    prompt, generation = await generate(services, model, exchange, MessagesRequest)
+    writer = MessagesWriter(generation, model.name)
     return GeneratedResponse(generation, writer, services.settings, stream=bool(prompt.request.stream))
 
 
-async def count_tokens(services: Services, exchange: Exchange) -> Response:
-    ids = await prompt_ids(services, exchange, MessagesRequest)
+async def count_tokens(services: Services, model: Model, exchange: Exchange) -> Response:
+    ids = await prompt_ids(model, exchange, MessagesRequest)
     return BufferedResponse(to_json({"input_tokens": len(ids)}))

@@ -8,6 +8,7 @@ import msgspec
 from gateway.api.token_lists import read_request
 from gateway.errors import Forbidden, InvalidRequest, NotFound
 from gateway.http.exchange import BufferedResponse, Exchange, Response, to_json
+from gateway.model import Model
 from gateway.services import Services
 from scheduler_bridge.client.link import Link
 
@@ -20,7 +21,7 @@ class AbortRequest(msgspec.Struct):
 _decode_abort = msgspec.json.Decoder(AbortRequest).decode
 
 
-async def abort_request(services: Services, exchange: Exchange) -> Response:
+async def abort_request(services: Services, model: Model, exchange: Exchange) -> Response:
     """The schedulers look the rid up, because the request may have come through another worker."""
     request = await read_request(_decode_abort, exchange)
     if not request.abort_all and not 0 < len(request.rid or "") <= 256:
@@ -28,61 +29,61 @@ async def abort_request(services: Services, exchange: Exchange) -> Response:
             "rid: needs 1 to 256 characters; or set abort_all to end all of your own requests"
         )
     label = None if request.abort_all else request.rid
-    aborted = sum(await services.model.fleet.call("abort", owner=exchange.key.name, label=label))
+    aborted = sum(await services.models.call("abort", owner=exchange.key.name, label=label))
     if label and not aborted:
         raise NotFound("rid: none of your running requests has it")
     return BufferedResponse(to_json({"aborted": aborted}))
 
 
-async def flush_cache(services: Services, exchange: Exchange) -> Response:
+async def flush_cache(services: Services, model: Model, exchange: Exchange) -> Response:
     if not exchange.key.admin:
         raise Forbidden("only an admin key may flush the cache")
-    if not all(await services.model.fleet.call("flush_cache")):
+    if not all(await services.models.call("flush_cache")):
         raise InvalidRequest(
             "the cache was not flushed, because requests are running; try again when they end"
         )
     return BufferedResponse(b"Cache flushed.\n", b"text/plain; charset=utf-8")
 
 
-async def model_info(services: Services, exchange: Exchange) -> Response:
-    config = services.model.files.config
+async def model_info(services: Services, model: Model, exchange: Exchange) -> Response:
+    config = model.files.config
     return BufferedResponse(
         to_json(
             {
-                **_names(services),
+                **_names(model),
                 "is_generation": True,
                 "model_type": config.get("model_type"),
                 "architectures": config.get("architectures"),
-                "vocab_size": services.model.limits.vocab_size,
+                "vocab_size": model.limits.vocab_size,
             }
         )
     )
 
 
-async def server_info(services: Services, exchange: Exchange) -> Response:
-    info = services.model.fleet.info
+async def server_info(services: Services, model: Model, exchange: Exchange) -> Response:
+    info = model.fleet.info
     return BufferedResponse(
         to_json(
             {
-                **_names(services),
+                **_names(model),
                 "version": version("forebay"),
-                "tokenizer_backend": services.model.encoder.path,
-                "max_req_input_len": services.model.limits.max_prompt_tokens,
+                "tokenizer_backend": model.encoder.path,
+                "max_req_input_len": model.limits.max_prompt_tokens,
                 "engine": info and info.engine,
                 "cuda_graph_prefill_max_context": info and info.graph_max_context,
-                "schedulers": [_scheduler(link) for link in services.model.fleet.links],
+                "schedulers": [_scheduler(link) for link in model.fleet.links],
             }
         )
     )
 
 
-def _names(services: Services) -> dict[str, Any]:
+def _names(model: Model) -> dict[str, Any]:
     return {
-        "model_path": services.settings.model,
-        "tokenizer_path": services.settings.model,
-        "served_model_name": services.model.name,
-        "dialect": services.model.template.name,
-        "context_length": services.model.limits.context_length,
+        "model_path": model.settings.model,
+        "tokenizer_path": model.settings.model,
+        "served_model_name": model.name,
+        "dialect": model.template.name,
+        "context_length": model.limits.context_length,
     }
 
 

@@ -8,6 +8,7 @@ import msgspec
 from gateway.admission.token_ids import decoder_with_arrays
 from gateway.api.token_lists import Prompts, ids_json, is_batch, read_request, rows_of, to_ids
 from gateway.http.exchange import BufferedResponse, Exchange, Response, to_json
+from gateway.model import Model
 from gateway.services import Services
 from gateway.threads import by_size
 from scheduler_bridge.protocol import Ids
@@ -27,10 +28,10 @@ _decode_tokenize = msgspec.json.Decoder(TokenizeRequest).decode
 _decode_detokenize = decoder_with_arrays(DetokenizeRequest, "tokens")
 
 
-async def tokenize(services: Services, exchange: Exchange) -> Response:
+async def tokenize(services: Services, model: Model, exchange: Exchange) -> Response:
     request = await read_request(_decode_tokenize, exchange)
     prompts = cast(Prompts, request.prompt)
-    rows = await _ids(services, prompts, "prompt", request.add_special_tokens)
+    rows = await _ids(model, prompts, "prompt", request.add_special_tokens)
 
     def write() -> bytes:
         tokens, counts = [ids_json(ids) for ids in rows], [len(ids) for ids in rows]
@@ -39,26 +40,26 @@ async def tokenize(services: Services, exchange: Exchange) -> Response:
             if is_batch(prompts)
             else {"tokens": tokens[0], "count": counts[0]}
         )
-        return to_json({**answer, "max_model_len": services.model.limits.context_length})
+        return to_json({**answer, "max_model_len": model.limits.context_length})
 
     return BufferedResponse(await by_size(len(exchange.body), write))
 
 
-async def detokenize(services: Services, exchange: Exchange) -> Response:
+async def detokenize(services: Services, model: Model, exchange: Exchange) -> Response:
     request = await read_request(_decode_detokenize, exchange)
     prompts = cast(Prompts, request.tokens)
-    rows = await _ids(services, prompts, "tokens", add_special_tokens=False)
+    rows = await _ids(model, prompts, "tokens", add_special_tokens=False)
 
     def write() -> bytes:
-        texts = [services.model.vocabulary.decode(ids.tolist(), request.skip_special_tokens) for ids in rows]
+        texts = [model.vocabulary.decode(ids.tolist(), request.skip_special_tokens) for ids in rows]
         return to_json({"text": texts if is_batch(prompts) else texts[0]})
 
     return BufferedResponse(await by_size(len(exchange.body), write))
 
 
-async def _ids(services: Services, prompts: Prompts, field: str, add_special_tokens: bool) -> list[Ids]:
-    rows, limit = [], services.model.limits.max_counted_tokens
+async def _ids(model: Model, prompts: Prompts, field: str, add_special_tokens: bool) -> list[Ids]:
+    rows, limit = [], model.limits.max_counted_tokens
     for row in rows_of(prompts, field):
-        rows.append(await to_ids(services, row, limit=limit, add_special_tokens=add_special_tokens))
+        rows.append(await to_ids(model, row, limit=limit, add_special_tokens=add_special_tokens))
         await anyio.lowlevel.checkpoint()
     return rows
