@@ -91,22 +91,27 @@ def test_each_chunk_has_the_logprobs_of_all_its_tokens(generate, v4_http):
     assert len(chunk["meta_info"]["output_top_logprobs"]) == 500
 
 
-def asks(**fields):
+def generation_requests(**fields):
     prompts = [("text[0]", [5]), ("text[1]", [6])]
-    return msgspec.convert(fields, GenerateRequest).asks(prompts, batch=True, default_max_tokens=8)
+    return msgspec.convert(fields, GenerateRequest).generation_requests(
+        prompts, batch=True, default_max_tokens=8
+    )
 
 
 def test_schema_that_a_batch_shares_is_read_once():
-    first, second = asks(sampling_params={"json_schema": '{"type":"array"}'})
+    first, second = generation_requests(sampling_params={"json_schema": '{"type":"array"}'})
     assert first.constraint is second.constraint
     assert json.loads(first.constraint.spec) == {"type": "array"}
-    assert [bool(ask.constraint) for ask in asks(sampling_params=[{}, {"regex": "a+"}])] == [False, True]
+    assert [bool(ask.constraint) for ask in generation_requests(sampling_params=[{}, {"regex": "a+"}])] == [
+        False,
+        True,
+    ]
 
 
 def test_require_reasoning_starts_the_reply_in_its_reasoning_with_its_budget():
-    ask, _ = asks(require_reasoning=True, max_thinking_tokens=3)
+    ask, _ = generation_requests(require_reasoning=True, max_thinking_tokens=3)
     assert (ask.in_reasoning, ask.fields.thinking_budget) == (True, 3)
-    assert not asks()[0].in_reasoning
+    assert not generation_requests()[0].in_reasoning
 
 
 @pytest.mark.parametrize("method", ["GET", "POST"])
