@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Callable
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import click
 
-from gateway.commands import connect
+from gateway.agent_settings import AGENTS, advice
+from gateway.commands import connect, usage
 from gateway.launch.children import exit_on_signals
 from gateway.observe.logs import configure_logging
 from gateway.settings.fields import READ_BY_BOTH, GatewaySettings, StandaloneSchedulerSettings
@@ -18,6 +20,7 @@ from scheduler_bridge.server import process
 from scheduler_bridge.settings import SchedulerSettings
 
 logger = logging.getLogger("forebay.cli")
+_DAY = click.DateTime(["%Y-%m-%d"])
 
 
 class _Commands(click.Group):
@@ -108,7 +111,7 @@ def keygen(folder: Path) -> None:
 
 
 @main.command("connect")
-@click.argument("agent", type=click.Choice(list(connect.AGENTS), case_sensitive=False))
+@click.argument("agent", type=click.Choice(list(AGENTS), case_sensitive=False))
 @click.option(
     "--url", metavar="URL", default=connect.DEFAULT_URL, show_default=True, help="The running gateway."
 )
@@ -118,5 +121,31 @@ def keygen(folder: Path) -> None:
 def connect_agent(agent: str, url: str, api_key: str) -> None:
     """Print the settings that point a coding agent at a running gateway. No file is changed."""
     gateway = connect.ask(url, api_key)
-    click.echo(connect.advice(connect.AGENTS[agent], gateway), err=True)
-    click.echo(connect.AGENTS[agent].settings(gateway))
+    click.echo(advice(AGENTS[agent], gateway), err=True)
+    click.echo(AGENTS[agent].settings(gateway))
+
+
+@main.command("usage")
+@click.option("--url", metavar="URL", help=f"The running gateway.  [default: {connect.DEFAULT_URL}]")
+@click.option(
+    "--api-key", metavar="KEY", default="", envvar="FOREBAY_API_KEY", show_envvar=True, help="Your key to it."
+)
+@click.option(
+    "--state-dir",
+    type=click.Path(path_type=Path),
+    envvar="FOREBAY_STATE_DIR",
+    show_envvar=True,
+    help="Without --url: read a gateway's folder, whether it runs or not.",
+)
+@click.option("--since", type=_DAY, metavar="YYYY-MM-DD", default="0001-01-01", help="The first day, in UTC.")
+@click.option("--until", type=_DAY, metavar="YYYY-MM-DD", default="9999-12-31", help="The last day.")
+@click.option("--csv", is_flag=True, help="Print CSV in place of a table.")
+def show_usage(
+    url: str | None, api_key: str, state_dir: Path | None, since: datetime, until: datetime, csv: bool
+) -> None:
+    """Print the tokens used, by day, key and model. A key that is no admin's sees only its own."""
+    if state_dir and not url:
+        rows = usage.from_folder(state_dir, since.date(), until.date())
+    else:
+        rows = usage.from_gateway(url or connect.DEFAULT_URL, api_key, since.date(), until.date())
+    click.echo(usage.as_csv(rows) if csv else usage.as_table(rows), nl=False)

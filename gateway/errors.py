@@ -1,5 +1,10 @@
 """Why a request is refused or fails. Each API writes these in its own shape."""
 
+import math
+import time
+
+_NO_RETRY = ((b"x-should-retry", b"false"),)  # the official clients and Claude Code obey it
+
 
 class RequestError(Exception):
     """The message is short, names the field and the limit, and never repeats much of the input."""
@@ -7,6 +12,7 @@ class RequestError(Exception):
     status = 500
     code = "server_error"  # also the `cause` label of the refusals metric
     retry_after_s: int | None = None
+    headers: tuple[tuple[bytes, bytes], ...] = ()
 
 
 class InvalidRequest(RequestError):
@@ -41,6 +47,15 @@ class Forbidden(RequestError):
     code = "forbidden"
 
 
+class RequestStopped(Forbidden):
+    code = "request_stopped"
+    headers = _NO_RETRY
+
+    def __init__(self, pause_s: int | None = None) -> None:
+        pause = f"; its conversation can go on {pause_s} s after that" if pause_s else ""
+        super().__init__(f"an admin or the key's owner stopped the request{pause}")
+
+
 class NotFound(RequestError):
     status = 404
     code = "not_found"
@@ -65,6 +80,23 @@ class TooManyRequests(RequestError):
     status = 429
     code = "rate_limit_exceeded"
     retry_after_s = 1
+
+
+class QuotaExceeded(RequestError):
+    """It has no `Retry-After`, because opencode would sleep that long and show nothing."""
+
+    status = 429
+    code = "quota_exceeded"
+    headers = _NO_RETRY
+
+    def __init__(self, tokens_per_day: int, now: float, resets_at: int) -> None:
+        hours, minutes = divmod(math.ceil((resets_at - now) / 60), 60)
+        when = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(resets_at))
+        super().__init__(
+            f"this key has used its {tokens_per_day:,} tokens for today (tokens_per_day); "
+            f"the quota resets at {when}, in {hours} h {minutes} min"
+        )
+        self.resets_at = resets_at
 
 
 class Overloaded(RequestError):

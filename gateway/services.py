@@ -9,14 +9,16 @@ import anyio
 
 from gateway.admission.keys import ApiKeys
 from gateway.errors import Unavailable
-from gateway.generation.generation import Generation
 from gateway.http.body import Bodies
+from gateway.live.requests import SHARE_S, LiveRequests
 from gateway.observe.logs import RequestLog
 from gateway.observe.metrics import Metrics
 from gateway.served_models import ServedModels
 from gateway.settings.fields import GatewaySettings
 from gateway.state.folder import StateFolder
 from gateway.tokens.shadow import Shadow
+from gateway.usage.ledger import SYNC_S, Ledger
+from scheduler_bridge.background import repeat
 from scheduler_bridge.errors import StartupError
 
 TICK_S = 0.1
@@ -25,7 +27,7 @@ FIRST_LINK_PATIENCE_S = 0.5
 
 
 class Services:
-    """What all requests of one worker share: the models, the keys, the metrics and the log."""
+    """What all requests of one worker share: the models, the keys, usage, the metrics and the log."""
 
     def __init__(self, settings: GatewaySettings) -> None:
         if not settings.scheduler:
@@ -33,6 +35,8 @@ class Services:
         self.settings = settings
         self.keys = ApiKeys(settings.api_key, settings.api_keys_file)
         self.state = StateFolder(settings.state_dir)
+        self.ledger = Ledger(self.state)
+        self.live = LiveRequests(self.state, self.ledger)
         self.metrics = Metrics()
         self.log = RequestLog()
         self.bodies = Bodies(settings.max_body_bytes, settings.client_timeout_s)
@@ -43,7 +47,6 @@ class Services:
         self.started_at = int(time.time())
         self.draining = False
         self.in_flight = 0  # generating requests, from their arrival
-        self.generations: set[Generation] = set()
 
     @asynccontextmanager
     async def running(self, _app: object) -> AsyncIterator[None]:
@@ -55,6 +58,8 @@ class Services:
                     self._watch_keys,
                 ):
                     chores.start_soon(chore)
+                chores.start_soon(repeat, "writing usage", self.ledger.sync, SYNC_S)
+                chores.start_soon(repeat, "sharing live requests", self.live.tick, SHARE_S)
                 # A scheduler that is up already should not see this worker refuse its first requests.
                 with suppress(TimeoutError):
                     async with asyncio.timeout(FIRST_LINK_PATIENCE_S):
@@ -63,6 +68,8 @@ class Services:
                 yield
                 chores.cancel_scope.cancel()
             self.metrics.flush()
+            await self.ledger.finish()
+            await self.live.share()
 
     async def drain(self, hurry: Callable[[], bool]) -> None:
         """Refuse new work and let the rest finish. At the deadline, end it with a retryable error."""
@@ -70,7 +77,7 @@ class Services:
         deadline = time.monotonic() + self.settings.drain_timeout_s
         while self.in_flight and time.monotonic() < deadline and not hurry():
             await asyncio.sleep(TICK_S)
-        for generation in self.generations:
+        for generation in self.live:
             generation.fail(Unavailable("the gateway is shutting down; try again"))
 
     def update_gauges(self) -> None:
@@ -90,3 +97,4 @@ class Services:
         while self.settings.api_keys_file:
             await asyncio.sleep(KEYS_RELOAD_S)
             await anyio.to_thread.run_sync(self.keys.reload)
+            self.live.end_revoked(self.keys)

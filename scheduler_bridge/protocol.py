@@ -191,6 +191,7 @@ class Rpc(Message, frozen=True, tag="call"):
 
     flush_cache            whether it was possible
     abort(owner, label)    how many requests ended; without `label`, all of the owner's do
+    states                 by wire id, what each request waits for if it has no token yet: "queued", "prefill"
     CACHE_QUERY(hashes)    a `RankReport` for each rank, given a prompt's `PrefixHashes`
     """
 

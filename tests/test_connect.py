@@ -8,8 +8,9 @@ from contextlib import contextmanager
 import pytest
 from click.testing import CliRunner
 
+from gateway.agent_settings import AGENTS, Gateway
 from gateway.cli import main
-from gateway.commands.connect import AGENTS, Gateway, root_url
+from gateway.commands.connect import root_url
 from loadtest.servers import free_port, serve
 from loadtest.v4_folder import v4_folder
 

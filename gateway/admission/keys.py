@@ -3,6 +3,7 @@
 import hashlib
 import logging
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -10,7 +11,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from gateway.errors import TooManyRequests, Unauthorized
-from gateway.settings.loading import read_toml, tidy_keys
+from gateway.settings.loading import read_toml, tidy_keys, with_multiple
 from scheduler_bridge.errors import StartupError
 
 logger = logging.getLogger("forebay.keys")
@@ -23,6 +24,7 @@ class Key(Struct, frozen=True):
     priority: Annotated[int, Meta(ge=-MAX_PRIORITY, le=MAX_PRIORITY)] = 0
     max_concurrent_requests: Annotated[int, Meta(ge=1)] | None = None
     cache_group: Annotated[str, Meta(min_length=1)] | None = None
+    tokens_per_day: Annotated[int, Meta(ge=0)] | None = None
 
     def priority_for(self, asked: int | None) -> int:
         """Only an admin may go above the key's own priority."""
@@ -59,6 +61,8 @@ def read_keys(path: Path) -> dict[bytes, Key]:
             raise StartupError(f'{where}: needs a line key = "..."')
         if twin := keys.get(digest := _digest(secret.encode())):
             raise StartupError(f"{where}: has the same key as [keys.{twin.name}]")
+        if isinstance(quota := fields.get("tokens_per_day"), str):
+            fields["tokens_per_day"] = with_multiple(quota.strip())
         try:
             keys[digest] = msgspec.convert({"name": name, **fields}, Key, strict=False)
         except msgspec.ValidationError as error:
@@ -82,6 +86,9 @@ class ApiKeys:
                 '%s has no keys, so every request is refused; add [keys.NAME] and key = "..."', path
             )
         self._in_flight: Counter[str] = Counter()
+
+    def __iter__(self) -> Iterator[Key]:
+        return iter(self._keys.values() if self.required else [ANONYMOUS])
 
     def identify(self, headers: dict[bytes, bytes]) -> Key:
         if not self.required:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gateway.errors import RequestError
+from gateway.errors import QuotaExceeded, RequestError
 from gateway.generation.generation import Usage
 from gateway.http.exchange import to_json
 
@@ -13,7 +13,11 @@ _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate
 
 def error_body(error: RequestError) -> dict[str, Any]:
     kind = "server_error" if error.status >= 500 else _ERROR_TYPES.get(error.status, "invalid_request_error")
-    return {"error": {"message": str(error), "type": kind, "param": None, "code": error.code}}
+    fields: dict[str, Any] = {"message": str(error), "type": kind, "param": None, "code": error.code}
+    if isinstance(error, QuotaExceeded):
+        # Codex shows no 429's message, but for this type it tells its user when to come back.
+        fields |= {"type": "usage_limit_reached", "resets_at": error.resets_at}
+    return {"error": fields}
 
 
 def event(value: object) -> bytes:

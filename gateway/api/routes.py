@@ -16,6 +16,7 @@ from gateway.api.native.generate import generate
 from gateway.api.responses.endpoint import responses
 from gateway.api.responses.request import ResponsesRequest
 from gateway.api.showing import show_prompt
+from gateway.api.status import files, overview, reports
 from gateway.errors import RequestError
 from gateway.http.exchange import Exchange, Response
 from gateway.model import Model
@@ -54,6 +55,12 @@ ROUTES = {
     "/health": Route(operations.health, GET, is_probe=True),
     "/ready": Route(operations.ready, GET, is_probe=True),
     "/metrics": Route(operations.metrics, GET, is_polled=True),
+    "/requests": Route(reports.requests, GET, is_polled=True),
+    "/usage": Route(reports.usage, GET, is_polled=True),
+    "/status": Route(overview.status, GET, is_polled=True),
+    "/status/hour": Route(overview.last_hour, GET, is_polled=True),
+    "/status/agents": Route(overview.agents, GET, is_polled=True),
+    **dict.fromkeys(files.FILES, Route(files.page_file, GET, is_probe=True)),
 }
 # Other names that SGLang has for the same.
 ROUTES |= {

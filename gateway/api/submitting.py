@@ -19,16 +19,17 @@ CONVERSATION_HEADERS = (
 
 async def submit(services: Services, exchange: Exchange, generation: Generation) -> None:
     """Await the schedulers' verdict. It comes before the response's headers, so a refusal has a status."""
-    services.generations.add(generation)
+    conversation = _conversation_name(exchange)
+    services.live.add(generation, exchange, conversation)
     exchange.at_end(partial(_close, services, generation, exchange.record))
-    await generation.submit(_conversation_name(exchange))
+    await generation.submit(conversation)
     for choice in generation.first_choices:
         services.metrics.count_prompt(len(choice.prompt_ids))
     exchange.record.lap("admit")
 
 
 def _close(services: Services, generation: Generation, record: Record) -> None:
-    services.generations.discard(generation)
+    services.live.remove(generation)
     generation.close()
     if generation.is_accepted:
         generation.describe(record)

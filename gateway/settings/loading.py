@@ -221,6 +221,12 @@ def _convert(option: Option, annotation: Any, value: object, source: str) -> Any
     return converted
 
 
+def with_multiple(text: str) -> int | str:
+    """The number that text such as `64Mi` stands for. Other text is returned as it is."""
+    scaled = re.fullmatch(r"(\d+)(k|M|G|Ki|Mi|Gi)", text)
+    return int(scaled[1]) * _MULTIPLES[scaled[2]] if scaled else text
+
+
 def _read(option: Option, value: object) -> object:
     """Text as people type it."""
     if isinstance(value, Path) and option.kind == "text":
@@ -230,8 +236,8 @@ def _read(option: Option, value: object) -> object:
     value = value.strip()
     if option.kind == "list":
         return shlex.split(value if option.name == "engine_args" else value.replace(",", " "))
-    if option.kind == "integer" and (scaled := re.fullmatch(r"(\d+)(k|M|G|Ki|Mi|Gi)", value)):
-        return int(scaled[1]) * _MULTIPLES[scaled[2]]
+    if option.kind == "integer":
+        return with_multiple(value)
     if option.kind == "switch":
         return {"on": True, "yes": True, "off": False, "no": False}.get(value.lower(), value)
     return value.lower() if option.kind == "choice" else value

@@ -32,6 +32,9 @@ class StateFolder:
         self._databases.append(Database(self.path, file_format))
         return self._databases[-1]
 
+    def problems(self) -> list[str]:
+        return [database.problem for database in self._databases if database.problem]
+
     def close(self) -> None:
         while self._databases:
             self._databases.pop().close()

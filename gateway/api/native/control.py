@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from gateway.api.status.stopping import stop_key, stop_request
 from gateway.api.token_lists import read_request
 from gateway.errors import Forbidden, InvalidRequest, NotFound
 from gateway.http.exchange import BufferedResponse, Exchange, Response, to_json
@@ -16,23 +17,37 @@ from scheduler_bridge.client.link import Link
 class AbortRequest(msgspec.Struct):
     rid: str | None = None
     abort_all: bool = False
+    key: str | None = None
+    id: str | None = None
 
 
 _decode_abort = msgspec.json.Decoder(AbortRequest).decode
 
 
 async def abort_request(services: Services, model: Model, exchange: Exchange) -> Response:
-    """The schedulers look the rid up, because the request may have come through another worker."""
     request = await read_request(_decode_abort, exchange)
+    if (request.key is not None) + (request.id is not None) + bool(request.rid or request.abort_all) > 1:
+        raise InvalidRequest("key, id, rid and abort_all: give only one")
+    if request.key is not None:
+        aborted = await stop_key(services, exchange, request.key)
+    elif request.id is not None:
+        aborted = await stop_request(services, exchange, request.id)
+    else:
+        aborted = await _abort_own(services, exchange, request)
+    return BufferedResponse(to_json({"aborted": aborted}))
+
+
+async def _abort_own(services: Services, exchange: Exchange, request: AbortRequest) -> int:
+    """The schedulers look the rid up, because the request may have come through another worker."""
     if not request.abort_all and not 0 < len(request.rid or "") <= 256:
         raise InvalidRequest(
             "rid: needs 1 to 256 characters; or set abort_all to end all of your own requests"
         )
     label = None if request.abort_all else request.rid
-    aborted = sum(await services.models.call("abort", owner=exchange.key.name, label=label))
+    aborted: int = sum(await services.models.call("abort", owner=exchange.key.name, label=label))
     if label and not aborted:
         raise NotFound("rid: none of your running requests has it")
-    return BufferedResponse(to_json({"aborted": aborted}))
+    return aborted
 
 
 async def flush_cache(services: Services, model: Model, exchange: Exchange) -> Response:
