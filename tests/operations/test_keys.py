@@ -6,6 +6,7 @@ import pytest
 
 from gateway.admission.keys import ApiKeys, Key, read_keys
 from gateway.api.routes import ROUTES
+from gateway.api.status.files import FILES
 from loadtest.servers import wait_until
 from scheduler_bridge.errors import StartupError
 from tests.operations.support import chat, http, last_event, post, serve, status, stream
@@ -57,7 +58,7 @@ def server(running):
     return running
 
 
-def test_every_route_but_the_probes_needs_a_key(server):
+def test_every_route_but_the_probes_and_the_pages_files_needs_a_key(server):
     paths = [*ROUTES, "/unknown", "/metrics/", "//metrics", "/%6Detrics", "/health/%2E%2E/metrics"]
     open_paths = {
         path
@@ -65,7 +66,7 @@ def test_every_route_but_the_probes_needs_a_key(server):
         for method in ("GET", "POST")
         if http.request(method, server.url + path).status_code != 401
     }
-    assert open_paths == {"/health", "/ready", "/health_generate"}
+    assert open_paths == {"/health", "/ready", "/health_generate", *FILES}
 
 
 def test_official_clients_send_their_key_in_either_header(server):
