@@ -40,7 +40,11 @@ class Model:
         thinking = (
             self.template.default_thinking if settings.default_thinking is None else settings.default_thinking
         )
-        defaults = Defaults(thinking, LEVELS[settings.default_reasoning_effort])
+        defaults = Defaults(
+            thinking,
+            LEVELS[settings.default_reasoning_effort],
+            messages_thinking=bool(settings.default_thinking),
+        )
         history = HistoryCache(settings.max_history_bytes)
         self.preprocessor = Preprocessor(self.template, defaults, self.encoder, history, shadow)
 

@@ -9,7 +9,8 @@ from msgspec import Raw, Struct
 from gateway.admission.decoding import decode, mend_surrogates
 from gateway.admission.nesting import nests_deeper
 from gateway.admission.values import check_quoted_json
-from gateway.conversation.turns import ReplyFormat, Tool
+from gateway.conversation.turns import Developer, ReplyFormat, System, Tool
+from gateway.conversation.unknown import UnknownTypes
 from gateway.errors import BodyTooLarge, InvalidRequest, excerpt
 
 # Far enough below Python's recursion limit that whatever is read can also be written.
@@ -23,10 +24,15 @@ ATTACHMENTS = {
     "document": "document",
     "file": "document",
     "input_file": "document",
+    "container_upload": "document",
     "audio_url": "audio",
     "input_audio": "audio",
     "video_url": "video",
+    "input_video_reference": "video",
 }
+TEXTS = frozenset({"text", "input_text", "output_text", "reasoning_text", "summary_text"})
+# Claude Code opens its system prompt with a line that changes between requests.
+BILLING_PREFIX = "x-anthropic-billing-header:"
 
 _decode_string = msgspec.json.Decoder(str).decode
 _decode_object = msgspec.json.Decoder(dict[str, Any] | None).decode
@@ -39,25 +45,54 @@ class ContentPart(Struct, gc=False):
     type: str = "text"
     text: str | None = None
     refusal: str | None = None
-    thinking: Any = None
+    encrypted_content: str | None = None
 
 
 def placeholder(kind: str) -> str:
     return f"[{ATTACHMENTS.get(kind, 'attachment')} omitted: this model reads only text]"
 
 
-def join_parts(content: str | Sequence[ContentPart | str] | None, separator: str = "\n\n") -> str:
+def join_parts(
+    content: str | Sequence[ContentPart | str] | None, unknown: UnknownTypes, separator: str = "\n\n"
+) -> str:
     if content is None or isinstance(content, str):
         return content or ""
-    return separator.join(map(_part_text, content))
+    return separator.join([_part_text(part, unknown) for part in content])
 
 
-def _part_text(part: ContentPart | str) -> str:
+def _part_text(part: ContentPart | str, unknown: UnknownTypes) -> str:
     if isinstance(part, str):
         return part
+    if part.type in TEXTS:
+        return part.text or ""
+    if part.type == "encrypted_content":  # Codex's name for a subagent's task, which our model wrote as text
+        return part.encrypted_content or ""
+    if part.type not in ATTACHMENTS and part.type != "refusal":
+        unknown.note(part.type)
     if part.text is not None or part.type.endswith("text"):
         return part.text or ""
     return placeholder(part.type) if part.refusal is None else part.refusal
+
+
+def output_text(
+    output: str | Sequence[ContentPart | str] | dict[str, Raw] | None, unknown: UnknownTypes
+) -> str:
+    """A tool's result. An object is shown as JSON."""
+    if isinstance(output, dict):
+        return msgspec.json.encode(output).decode(errors="replace")
+    return join_parts(output, unknown)
+
+
+def without_billing_line(text: str) -> str:
+    """A proxy may have joined it to the system text, so only the line goes."""
+    return text.partition("\n")[2].lstrip("\r\n") if text.startswith(BILLING_PREFIX) else text
+
+
+def instruction(role: str, text: str) -> tuple[System | Developer, ...]:
+    """The turn of a system or developer message, unless it is empty."""
+    if not (text := without_billing_line(text)):
+        return ()
+    return (System(text) if role == "system" else Developer(text),)
 
 
 def read_text(raw: Raw) -> str:

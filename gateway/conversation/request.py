@@ -3,8 +3,9 @@
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from copy import copy
-from itertools import accumulate
-from typing import Annotated, Any, ClassVar, Literal, TypeAlias, TypeVar
+from functools import cached_property
+from itertools import accumulate, groupby
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeAlias, TypeVar
 
 import msgspec
 from msgspec import Meta, Raw, Struct
@@ -23,12 +24,14 @@ from gateway.conversation.turns import (
     Tool,
     Turn,
 )
+from gateway.conversation.unknown import UnknownTypes
 from gateway.errors import InvalidRequest
 
 T = TypeVar("T")
 
 AskedEffort: TypeAlias = (
-    Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | Annotated[int, Meta(ge=1, le=100)]
+    Literal["none", "minimal", "low", "medium", "high", "xhigh", "max", "ultra"]
+    | Annotated[int, Meta(ge=1, le=100)]
 )
 LEVELS: dict[str, Effort] = {
     "minimal": "low",
@@ -37,6 +40,7 @@ LEVELS: dict[str, Effort] = {
     "high": "high",
     "xhigh": "high",
     "max": "max",
+    "ultra": "max",
 }
 
 
@@ -65,12 +69,20 @@ _decode_switches = msgspec.json.Decoder(TemplateSwitches | None).decode
 _NO_THINKING, _NO_REASONING, _NO_SWITCHES = ThinkingOptions(), ReasoningOptions(), TemplateSwitches()
 
 
-class ConversationRequest(RequestFields, kw_only=True):
+class SetupItem(NamedTuple):
+    """An item of the history that changes the setup, as one that declares tools does."""
+
+    position: int  # in the whole history
+    kind: str
+    json: bytes
+
+
+class ConversationRequest(RequestFields, kw_only=True, dict=True):
     """A body whose history is still undecoded, so that a known beginning of it need not be read.
 
-    Two rules make that sound. `setup` never looks at the items. And the items from the start of an
-    `Assistant` turn on read the same alone as they do after the others, unless another `Assistant`
-    turn comes just before.
+    Two rules make that sound. The setup depends on no items but `setup_items`, which are kept when the
+    beginning is skipped. And the items from the start of an `Assistant` turn on read the same alone as
+    they do after the others, unless another `Assistant` turn comes just before.
     """
 
     items_field: ClassVar[str] = "messages"
@@ -88,8 +100,23 @@ class ConversationRequest(RequestFields, kw_only=True):
         """The history, as slices of the body."""
         raise NotImplementedError
 
+    @cached_property
+    def unknown_types(self) -> UnknownTypes:
+        """Those met so far, in reading the tools and the items."""
+        return UnknownTypes()
+
+    def setup_items(self) -> tuple[SetupItem, ...]:
+        return ()
+
+    def skip(self, count: int, setup_items: tuple[SetupItem, ...]) -> None:
+        """Take note that so many items were cut out before these. `setup_items` were among them."""
+
+    def tools_json(self) -> bytes:
+        """All that `read_tools` looks at."""
+        return bytes(self.tools)
+
     def read_tools(self) -> tuple[Tool, ...]:
-        """All that are declared. Looks at `tools` alone."""
+        """All that are declared."""
         raise NotImplementedError
 
     def setup(self, defaults: Defaults, tools: tuple[Tool, ...]) -> Setup:
@@ -113,21 +140,26 @@ class ConversationRequest(RequestFields, kw_only=True):
         due = bisect_right(ends, part_bytes) if part_bytes else len(items)
         turns: list[Turn] = []
         origins: list[int] = []
+        was_assistant = has_neighbours = False
         for index, turn in self.turns():
-            if (
-                index >= due
-                and turns
-                and isinstance(turn, Assistant)
-                and not isinstance(turns[-1], Assistant)
-            ):
+            is_assistant = isinstance(turn, Assistant)
+            if is_assistant and was_assistant:
+                has_neighbours = True
+            elif is_assistant and index >= due and turns:
+                if has_neighbours:
+                    turns, origins = _join_replies(turns, origins)
                 yield Conversation(setup, turns, origins), False
                 turns, origins, due = [], [], bisect_right(ends, ends[index] + (part_bytes or 0))
             turns.append(turn)
             origins.append(index)
-        if self.continues(bool(turns) and origins[-1] == len(items) - 1 and isinstance(turns[-1], Assistant)):
-            yield self._continued(setup, turns, origins), True
-        else:
-            yield Conversation(setup, turns, origins), True
+            was_assistant = is_assistant
+        continues = self.continues(was_assistant and origins[-1] == len(items) - 1)
+        if has_neighbours:
+            turns, origins = _join_replies(turns, origins)
+        yield (
+            self._continued(setup, turns, origins) if continues else Conversation(setup, turns, origins),
+            True,
+        )
 
     def sampling(self) -> SamplingFields:
         fields = copy(self)  # a tenth of the cost of building one by names
@@ -151,7 +183,7 @@ class ConversationRequest(RequestFields, kw_only=True):
         system: str = "",
         effort: AskedEffort | None = None,
     ) -> Setup:
-        """`effort` is one that, unlike OpenAI's, does not switch thinking on."""
+        """`effort` is one that, unlike OpenAI's, can only switch thinking off."""
         self.check_supported()
         reasoning, switches = self.reasoning or _NO_REASONING, self._switches()
         kind = self._thinking().type
@@ -164,11 +196,12 @@ class ConversationRequest(RequestFields, kw_only=True):
             switches.thinking,
             switches.enable_thinking,
             None if switches.thinking_mode is None else switches.thinking_mode == "thinking",
+            False if effort == "none" else None,
             None if asked is None else asked != "none",
         )
         level = effort or asked
         return Setup(
-            thinking=defaults.thinking if thinking is None else thinking,
+            thinking=self._default_thinking(defaults) if thinking is None else thinking,
             effort=level if isinstance(level, int) else LEVELS.get(level or "", defaults.effort),
             system=system,
             tools=choice[0],
@@ -177,6 +210,9 @@ class ConversationRequest(RequestFields, kw_only=True):
             reply_format=reply_format,
             template_arguments=read_object(self.chat_template_kwargs, "chat_template_kwargs") or {},
         )
+
+    def _default_thinking(self, defaults: Defaults) -> bool:
+        return defaults.thinking
 
     def _thinking(self) -> ThinkingOptions:
         return self.thinking if isinstance(self.thinking, ThinkingOptions) else _NO_THINKING
@@ -205,6 +241,28 @@ class ConversationRequest(RequestFields, kw_only=True):
                 "together with a reply format or a required call"
             )
         return Conversation(setup, turns, origins, continue_final=True)
+
+
+def _join_replies(turns: list[Turn], origins: list[int]) -> tuple[list[Turn], list[int]]:
+    """Neighbouring `Assistant` turns are one, up to the last that has calls.
+
+    Proxies split a reply so. Left apart, they would show the model announcing work and then ending its turn.
+    """
+    joined: list[tuple[Turn, int]] = []
+    for _, group in groupby(zip(turns, origins, strict=True), lambda pair: isinstance(pair[0], Assistant)):
+        run = list(group)
+        replies = [turn for turn, _ in run if isinstance(turn, Assistant)]
+        while replies and not replies[-1].calls:
+            replies.pop()
+        if len(replies) > 1:
+            reply = Assistant(
+                "\n\n".join([each.content for each in replies if each.content]),
+                "\n\n".join([each.reasoning for each in replies if each.reasoning]),
+                tuple([call for each in replies for call in each.calls]),
+            )
+            run[: len(replies)] = [(reply, run[0][1])]
+        joined += run
+    return [turn for turn, _ in joined], [origin for _, origin in joined]
 
 
 def first(*values: Any) -> Any:

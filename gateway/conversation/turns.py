@@ -6,6 +6,7 @@ from msgspec import Struct
 
 # A whole number is V4.1's scale, 1 to 100.
 Effort: TypeAlias = Literal["low", "high", "max"] | int
+ToolName: TypeAlias = tuple[str | None, str]  # its namespace, and its name there
 
 
 class Tool(Struct, frozen=True):
@@ -17,6 +18,7 @@ class Tool(Struct, frozen=True):
     namespace_description: str = ""
     deferred: bool = False  # listed only once a result refers to it, where the dialect can
     custom: bool = False  # takes free text, shown to the model as one string parameter, `input`
+    finds_tools: bool = False  # the search of Responses, whose calls are items of a type of their own
 
 
 class ReplyFormat(Struct, frozen=True):
@@ -76,9 +78,9 @@ class ToolResult(Struct, frozen=True, gc=False):
 
 
 class LoadedTools(Struct, frozen=True, gc=False):
-    """Follows the message whose results refer to these tools."""
+    """Where these tools of the setup became available, as after the results that refer to them."""
 
-    names: tuple[str, ...]
+    names: tuple[ToolName, ...]
 
 
 Turn: TypeAlias = System | Developer | User | Assistant | ToolResult | LoadedTools
@@ -96,3 +98,4 @@ class Defaults(Struct, frozen=True):
 
     thinking: bool
     effort: Effort = "high"
+    messages_thinking: bool = False  # on Anthropic's API, silence means off

@@ -17,6 +17,7 @@ from msgspec import Struct
 from xxhash import xxh3_64_intdigest
 
 from gateway.admission.values import Values
+from gateway.conversation.request import SetupItem
 from gateway.history.heads import Heads
 from scheduler_bridge.prompt_buffer import PromptBuffer
 from scheduler_bridge.protocol import Ids
@@ -61,6 +62,7 @@ class CachedRequest(Struct, frozen=True, eq=False):
     setup_json: bytes
     values: Values  # at least as many as `items` has
     fingerprints: tuple[int, ...]  # digests by which the conversation is recognised after an early edit
+    setup_items: tuple[SetupItem, ...] = ()
 
 
 def hashes_within(length: int) -> int:
@@ -126,6 +128,7 @@ class HistoryCache:
             *(key for _, key in _guess_keys(cached.scope, cached.items)),
         ]
         size = body_bytes + (cached.buffer or cached.ids).nbytes + len(cached.setup_json)
+        size += sum([len(item.json) + RESUME_POINT_BYTES for item in cached.setup_items])
         size += (
             len(cached.ends) * ITEM_BYTES
             + len(cached.resume_points) * RESUME_POINT_BYTES

@@ -37,6 +37,7 @@ def read_setup(request: ConversationRequest, defaults: Defaults) -> tuple[Setup,
 class _Tools(NamedTuple):
     decoded: tuple[Tool, ...]
     encoded: msgspec.Raw  # as they stand in a setup's JSON
+    unknown_types: tuple[str, ...]
 
 
 class _Stored(NamedTuple):
@@ -59,15 +60,17 @@ class Heads:
 
     def read_setup(self, scope: str, request: ConversationRequest, defaults: Defaults) -> tuple[Setup, bytes]:
         """As the function `read_setup`, but tools are decoded and encoded only if their bytes are new."""
-        if len(request.tools) < MIN_TOOLS_BYTES:
+        json = request.tools_json()
+        if len(json) < MIN_TOOLS_BYTES:
             return read_setup(request, defaults)
-        json = bytes(request.tools)
         if not isinstance(tools := self._get(scope, "tools", json), _Tools):
             decoded = request.read_tools()
-            tools = _Tools(decoded, msgspec.Raw(msgspec.json.encode(decoded)))
+            tools = _Tools(decoded, msgspec.Raw(msgspec.json.encode(decoded)), tuple(request.unknown_types))
             values = sum(map(json.count, b",[{"))
             size = len(json) * TOOLS_BYTES_PER_BYTE + values * TOOLS_BYTES_PER_VALUE + len(tools.encoded)
             self._put(scope, "tools", json, tools, size)
+        for kind in tools.unknown_types:
+            request.unknown_types.note(kind)
         setup = request.setup(defaults, tools.decoded)
         shows_all = setup.tools is tools.decoded  # `tool_choice` may have left some out
         return setup, msgspec.json.encode(replace(setup, tools=tools.encoded) if shows_all else setup)

@@ -85,6 +85,8 @@ def parse_rest(kind: type[R], lookup: HistoryLookup, defaults: Defaults) -> Pars
     if may_pass_limit:
         added = memoryview(rest)[start : offset_in(rest, items[-1]) + len(items[-1])]
         values = cached.values.plus(count_values(added, CONVERSATION_LIMIT))
+    skipped = lookup.resumption.point.item
+    request.skip(skipped, tuple([item for item in cached.setup_items if item.position < skipped]))
     setup, setup_json = lookup.heads.read_setup(scope, request, defaults)
     if setup_json != cached.setup_json:
         return None
@@ -157,6 +159,7 @@ def _cached_request(
         setup_json,
         values,
         fingerprints,
+        notes.parsed.request.setup_items(),
     )
 
 

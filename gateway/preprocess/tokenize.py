@@ -53,6 +53,7 @@ async def tokenize(
             raise
         parsed = await parse(model, type(parsed.request), parsed.body, parsed.lookup.skipping_less())
     else:
+        record.unknown_types = [*parsed.request.unknown_types]
         if rendering.skips_a_beginning:
             record.resumed = True
             model.shadow.offer(

@@ -37,7 +37,12 @@ class Dialect(msgspec.Struct, frozen=True):
         return DsmlFormat(self.block, self.invoke, self.xgrammar_style)
 
     def qualify(self, name: str, namespace: str | None) -> str:
-        return f"{namespace}{self.namespace_separator}{name}" if namespace else name
+        if not namespace:
+            return name
+        # Some versions of Codex name a namespace `mcp__server__`.
+        if self.namespace_separator == "__" and (namespace.endswith("_") or name.startswith("_")):
+            return namespace + name
+        return f"{namespace}{self.namespace_separator}{name}"
 
 
 DIALECTS = msgspec.json.decode(

@@ -7,6 +7,7 @@ from gateway.conversation.turns import (
     Assistant,
     Conversation,
     Developer,
+    LoadedTools,
     Setup,
     System,
     ToolCall,
@@ -103,10 +104,16 @@ def _last_user(turns: list[Turn], start: int) -> int:
     """The index of the last turn that is written as a user message, or -1."""
     for index in reversed(range(start, len(turns))):
         turn = turns[index]
-        opens = index == start or isinstance(turns[index - 1], Assistant)
-        if isinstance(turn, User) or (opens and isinstance(turn, System | Developer)):
+        if isinstance(turn, User) or (isinstance(turn, System | Developer) and _opens(turns, index, start)):
             return index
     return -1
+
+
+def _opens(turns: list[Turn], index: int, start: int) -> bool:
+    """Whether nothing is written between this turn and the head or an assistant's turn."""
+    while index > start and isinstance(turns[index - 1], LoadedTools):
+        index -= 1
+    return index == start or isinstance(turns[index - 1], Assistant)
 
 
 def _write_inputs(

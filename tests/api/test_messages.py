@@ -10,7 +10,13 @@ from tests.api.sse import data_events
 
 HI = [{"role": "user", "content": "Hi"}]
 TOOLS = [{"name": "write", "input_schema": {"type": "object"}}]
-ASK = {"model": "claude-any", "max_tokens": 4000, "messages": HI, "tools": TOOLS}
+ASK = {
+    "thinking": {"type": "adaptive"},
+    "model": "claude-any",
+    "max_tokens": 4000,
+    "messages": HI,
+    "tools": TOOLS,
+}
 FILE = 'if a < b:\n    print("東京 🙂")\n' * 5
 REPLY = (
     "Plan it.</think>Writing now.\n\n<｜DSML｜tool_calls>\n"
@@ -119,7 +125,9 @@ def test_replayed_reply_extends_the_prompt_by_the_ids_that_were_generated(client
 def test_input_tokens_leave_out_cache_reads_and_add_up_to_the_count(client):
     fields = {"system": "Be careful. " * 100}
     cold, warm = (client.messages.create(**ASK | fields).usage for _ in range(2))
-    count = client.messages.count_tokens(model="m", messages=HI, tools=TOOLS, **fields).input_tokens
+    count = client.messages.count_tokens(
+        model="m", messages=HI, tools=TOOLS, thinking=ASK["thinking"], **fields
+    ).input_tokens
     assert count == len(rendered_ids(client, **fields))
     assert warm.cache_read_input_tokens > cold.cache_read_input_tokens
     assert {usage.input_tokens + usage.cache_read_input_tokens for usage in (cold, warm)} == {count}

@@ -24,7 +24,7 @@ BAD_SAMPLING = [
     ({"temperature": -0.1}, "temperature"),
     ({"temperature": 2.1}, "temperature"),
     ({"temperature": "hot"}, "temperature"),
-    ({"top_p": 0}, "top_p"),
+    ({"top_p": -0.1}, "top_p"),
     ({"top_p": 1.1}, "top_p"),
     ({"min_p": 1.1}, "min_p"),
     ({"top_k": -2}, "top_k"),

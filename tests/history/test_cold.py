@@ -88,7 +88,11 @@ async def test_disorderly_first_turns(encoder, both_ways, monkeypatch, dialect, 
                 rng.choices(["system", "user"], [3, 1], k=rng.randrange(3)),
             )
             opening = [message for role in roles for message in make.said(rng, path, role)]
-        rest = make.said(rng, path, "user") if rng.random() < 0.7 else make.disorderly_history(rng, path)
+        rest = (
+            make.said(rng, path, "user")
+            if rng.random() < 0.7
+            else make.disorderly_history(rng, path, other_items=True)
+        )
         body = {KINDS[path].items_field: opening[: rng.choice([9, 9, 9, 1])] + rest, **fields}
         limit = rng.choice([2**20] * 9 + [rng.randrange(10, 600)])
         await both_ways(gateway, body, path, part_bytes=rng.choice([None, 300]), limit=limit)
@@ -156,7 +160,7 @@ async def test_first_turn_resumes_after_a_head_of_its_own_key(encoder, both_ways
 
 
 async def test_heads_stay_within_their_share_of_the_memory(encoder):
-    gateway = Gateway(encoder, max_bytes=2**22)
+    gateway = Gateway(encoder, max_bytes=2**23)
     for number in range(12):
         await gateway.send(first_turn("Hi"), owner=str(number))
         assert 0 < gateway.history.heads.used_bytes <= gateway.history.heads.max_bytes

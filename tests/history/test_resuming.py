@@ -29,7 +29,7 @@ class Agent:
     def __init__(self, rng, path):
         self.rng, self.path = rng, path
         self.fields = make.fields(rng, path)
-        self.history = make.said(rng, path, "user")
+        self.history = [make.other_item(rng, path)] * (rng.random() < 0.4) + make.said(rng, path, "user")
         self.style = rng.choice([{}, {"separators": (",", ":")}, {"indent": 1}, {"ensure_ascii": False}])
 
     def fork(self):
@@ -43,9 +43,9 @@ class Agent:
         self.history = rng.choices(
             [
                 history + ordinary_turn(rng, path),
-                history + make.disorderly_history(rng, path),
+                history + make.disorderly_history(rng, path, other_items=True),
                 history[: at + 1],
-                history[:at] + make.disorderly_history(rng, path) + history[at + 1 :],
+                history[:at] + make.disorderly_history(rng, path, other_items=True) + history[at + 1 :],
                 history,
             ],
             weights=[12, 4, 1, 1, 1],

@@ -118,13 +118,45 @@ def results(rng, path, ids, loadable=None):
     return [{"role": "user", "content": blocks}]
 
 
-def disorderly_history(rng, path):
+def other_item(rng, path):
+    """One of those that declare or load tools, change the setup, or leave no trace."""
+    name = rng.choice([*NAMES, "extra", "more"])
+    if path == CHAT:
+        blocks = [{"type": "tool_result", "tool_use_id": "a", "content": text(rng)}, {"type": "hologram"}]
+        billing = {"role": "system", "content": "x-anthropic-billing-header: cch=1;"}
+        return rng.choice([{"role": "user", "content": blocks}, billing])
+    if path == MESSAGES:
+        kind = rng.choice(["tool_addition", "tool_addition", "tool_removal"])
+        change = {"type": kind, "tool": {"type": "tool_reference", "name": name}}
+        compaction = {"type": "compaction", "content": text(rng), "tool_changes": [change]}
+        return rng.choice(
+            [{"role": "system", "content": [change]}, {"role": "assistant", "content": [compaction]}]
+        )
+    tools = [{"type": "function", "name": name, "parameters": SCHEMA}]
+    if rng.random() < 0.3:
+        tools = [{"type": "namespace", "name": "n", "tools": tools}]
+    return rng.choice(
+        [
+            {"type": "additional_tools", "role": "developer", "tools": tools},
+            {"type": "tool_search_output", "call_id": "a", "tools": tools, "execution": "client"},
+            {"type": "tool_search_output", "tools": tools, "execution": "server"},
+            {"type": "tool_search_call", "call_id": "a", "arguments": {"query": text(rng)}},
+            {"type": "configuration_update", "reasoning": {"effort": rng.choice(["low", "max"])}},
+            {"type": "agent_message", "content": [{"type": "input_text", "text": text(rng)}]},
+            {"type": "hologram", "content": 5},
+        ]
+    )
+
+
+def disorderly_history(rng, path, other_items=False):
     """Any item after any other: unanswered calls, results of no call, empty and late system messages."""
     history = []
     for _ in range(rng.randint(1, 6)):
         ids = rng.sample("abc", rng.randrange(4))
-        kind = rng.randrange(10)
-        if kind < 4:
+        kind = rng.randrange(12 if other_items else 10)
+        if kind > 9:
+            history.append(other_item(rng, path))
+        elif kind < 4:
             items = assistant(rng, path, ids)
             history += items[rng.randrange(len(items)) :]
         elif kind < 6:

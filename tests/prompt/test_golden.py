@@ -5,8 +5,8 @@ import pytest
 
 from tests.prompt.support import render
 
-VECTORS = Path(__file__).parent.parent / "vectors" / "golden.jsonl"
-CASES = [json.loads(line) for line in VECTORS.read_bytes().splitlines()]
+VECTORS = sorted((Path(__file__).parent.parent / "vectors").glob("golden*.jsonl"))
+CASES = [json.loads(line) for path in VECTORS for line in path.read_bytes().splitlines()]
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])

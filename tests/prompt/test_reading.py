@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from gateway.conversation.turns import Assistant, ToolCall, ToolResult, User
+from gateway.conversation.turns import Assistant, Defaults, ToolCall, ToolResult, User
 from gateway.errors import InvalidRequest
 from tests.prompt.support import CHAT, MESSAGES, REQUESTS, RESPONSES, TEMPLATES, read, render, request
 
@@ -51,7 +51,7 @@ def past_call(path, arguments):
 )
 def test_every_spelling_of_thinking_overrides_the_default(path, on, off):
     assert read(path, body(path, **on), thinking=False).setup.thinking
-    assert not read(path, body(path, **off), thinking=True).setup.thinking
+    assert not request(path, body(path, **off)).conversation(Defaults(True, "high", True)).setup.thinking
 
 
 @pytest.mark.parametrize(
@@ -214,7 +214,7 @@ NAMESPACE = {"type": "namespace", "name": "n", "description": "x" * 1000, "tools
         (CHAT, {"tool_choice": "required"}, "tool_choice: "),
         (CHAT, {"tool_choice": {"function": {"name": "x" * 9999}}}, "tool_choice: 'xxx"),
         (CHAT, {"tools": [{"function": {"name": "f", "parameters": []}}]}, "tools[0].function.parameters: "),
-        (CHAT, {"tools": [{"type": "function", "name": "f"}]}, "tools[0]: "),
+        (CHAT, {"tools": [{"type": "function"}]}, "tools[0].name: "),
         (CHAT, {"response_format": {"type": "regex"}}, "response_format.type: "),
         (CHAT, {"response_format": {"type": "json_schema"}}, "response_format: "),
         (

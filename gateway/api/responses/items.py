@@ -36,6 +36,15 @@ def output_item(part: ReplyPart, key: str, status: str, tool: Tool | None) -> Js
             "content": content,
         }
 
+    if tool and tool.finds_tools:
+        return {
+            "type": "tool_search_call",
+            "id": f"tsc_{key}",
+            "status": status,
+            "call_id": f"call_{key}",
+            "execution": "client",
+            "arguments": msgspec.json.decode(part.text) if part.closed else {},
+        }
     call: JsonObject = {"status": status, "call_id": f"call_{key}", "name": tool.name if tool else part.name}
     if tool and tool.namespace:
         call["namespace"] = tool.namespace

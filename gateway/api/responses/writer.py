@@ -115,8 +115,9 @@ class ResponsesWriter(PartSplitter):
 
     def _on_text(self, part: ReplyPart, text: str) -> bytes:
         part.pieces.append(text)
-        # A custom tool's text lies inside JSON, and is sent once that is whole.
-        return b"" if self._type == "custom_tool_call" else self._progress("delta", delta=text)
+        # A custom tool's text lies inside JSON, and is sent once that is whole. A search has no deltas.
+        is_held = self._type in ("custom_tool_call", "tool_search_call")
+        return b"" if is_held else self._progress("delta", delta=text)
 
     def _progress(self, step: str, **fields: object) -> bytes:
         if self._type == "message":
@@ -131,6 +132,8 @@ class ResponsesWriter(PartSplitter):
             (content,) = item["content"]
             data = self._progress("done", text=content["text"])
             data += self._envelope.event("response.content_part.done", **self._item_fields, part=content)
+        elif part.closed and self._type == "tool_search_call":
+            data = b""
         elif part.closed:
             field = _STREAMS[self._type][1]
             data = self._progress("delta", delta=item[field]) if self._type == "custom_tool_call" else b""
