@@ -135,7 +135,9 @@ def test_input_tokens_leave_out_cache_reads_and_add_up_to_the_count(client):
 
 def test_overlong_prompt_can_be_counted_and_is_refused_in_the_words_that_make_an_agent_compact(client):
     messages = [{"role": "user", "content": "word " * 3000}]
-    count = client.messages.count_tokens(model="m", messages=messages, tools=TOOLS).input_tokens
+    count = client.messages.count_tokens(
+        model="m", messages=messages, tools=TOOLS, thinking=ASK["thinking"]
+    ).input_tokens
     with pytest.raises(anthropic.BadRequestError) as refusal:
         rebuilt(client, messages=messages)
     assert refusal.value.body["error"]["message"] == f"prompt is too long: {count} tokens > 1999 maximum"
