@@ -1,5 +1,7 @@
 """An ASGI gateway between coding agents and a self-hosted DeepSeek V4. Only `create_app` is public."""
 
+import logging
+
 from starlette.types import ASGIApp
 
 __all__ = ["create_app"]
@@ -15,5 +17,9 @@ def create_app(**settings: object) -> ASGIApp:
     from gateway.app import App
     from gateway.settings.fields import GatewaySettings
     from gateway.settings.loading import load_settings
+    from scheduler_bridge.output import LogHandler
 
+    # Python's own, for a program that has not set up logging, would wait for standard error on the loop.
+    logging.lastResort = LogHandler()
+    logging.lastResort.setLevel(logging.WARNING)
     return App(load_settings(GatewaySettings, settings))

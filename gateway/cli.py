@@ -16,6 +16,7 @@ from gateway.settings.fields import READ_BY_BOTH, GatewaySettings, StandaloneSch
 from gateway.settings.loading import load_settings, options
 from scheduler_bridge import curve
 from scheduler_bridge.errors import StartupError
+from scheduler_bridge.output import queue_standard_streams
 from scheduler_bridge.server import process
 from scheduler_bridge.settings import SchedulerSettings
 
@@ -78,6 +79,7 @@ def serve(**flags: object) -> None:
     for name, option in options(SchedulerSettings).items():
         if settings.scheduler and name not in READ_BY_BOTH and flags[name]:
             logger.warning("%s has no effect beside --scheduler; give it to `forebay scheduler`", option.flag)
+    queue_standard_streams()
     run(settings)
 
 
@@ -88,6 +90,7 @@ def scheduler(**flags: object) -> None:
     Every flag is also a key in --config and a FOREBAY_* variable. Flags win, then variables.
     """
     settings = load_settings(StandaloneSchedulerSettings, flags)
+    queue_standard_streams()
     exit_on_signals()
     process.run(
         settings,

@@ -5,8 +5,6 @@ import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing, suppress
 
-import anyio
-
 from gateway.admission.keys import ApiKeys
 from gateway.errors import Unavailable
 from gateway.http.body import Bodies
@@ -18,7 +16,7 @@ from gateway.settings.fields import GatewaySettings
 from gateway.state.folder import StateFolder
 from gateway.tokens.shadow import Shadow
 from gateway.usage.ledger import SYNC_S, Ledger
-from scheduler_bridge.background import repeat
+from scheduler_bridge.background import repeat, running
 from scheduler_bridge.errors import StartupError
 
 TICK_S = 0.1
@@ -50,23 +48,21 @@ class Services:
 
     @asynccontextmanager
     async def running(self, _app: object) -> AsyncIterator[None]:
+        chores = [
+            *(model.fleet.run() for model in self.models),
+            repeat("updating the metrics", self._watch_loop, 0),
+            repeat("reloading the key file", self._reload_keys, KEYS_RELOAD_S),
+            repeat("writing usage", self.ledger.sync, SYNC_S),
+            repeat("sharing live requests", self.live.tick, SHARE_S),
+        ]
         with self.log, closing(self.state):
-            async with anyio.create_task_group() as chores:
-                for chore in (
-                    *(model.fleet.run for model in self.models),
-                    self._watch_loop,
-                    self._watch_keys,
-                ):
-                    chores.start_soon(chore)
-                chores.start_soon(repeat, "writing usage", self.ledger.sync, SYNC_S)
-                chores.start_soon(repeat, "sharing live requests", self.live.tick, SHARE_S)
+            async with running(*chores):
                 # A scheduler that is up already should not see this worker refuse its first requests.
                 with suppress(TimeoutError):
                     async with asyncio.timeout(FIRST_LINK_PATIENCE_S):
                         for model in self.models:
                             await model.fleet.became_ready.wait()
                 yield
-                chores.cancel_scope.cancel()
             self.metrics.flush()
             await self.ledger.finish()
             await self.live.share()
@@ -86,15 +82,13 @@ class Services:
         self.metrics.history_bytes.set(sum(model.preprocessor.history.used_bytes for model in self.models))
 
     async def _watch_loop(self) -> None:
-        while True:
-            due = time.monotonic() + TICK_S
-            await asyncio.sleep(TICK_S)
-            self.metrics.loop_lag.observe(max(0.0, time.monotonic() - due))
-            self.metrics.flush()
-            self.update_gauges()
+        due = time.monotonic() + TICK_S
+        await asyncio.sleep(TICK_S)
+        self.metrics.loop_lag.observe(max(0.0, time.monotonic() - due))
+        self.metrics.flush()
+        self.update_gauges()
 
-    async def _watch_keys(self) -> None:
-        while self.settings.api_keys_file:
-            await asyncio.sleep(KEYS_RELOAD_S)
-            await anyio.to_thread.run_sync(self.keys.reload)
+    async def _reload_keys(self) -> None:
+        if self.settings.api_keys_file:
+            await asyncio.to_thread(self.keys.reload)
             self.live.end_revoked(self.keys)

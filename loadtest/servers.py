@@ -78,12 +78,17 @@ class Running:
 
 @contextmanager
 def _forebay(
-    arguments: list[object], address: str, env: Mapping[str, str] | None, python: object, root: Path
+    arguments: list[object],
+    address: str,
+    env: Mapping[str, str] | None,
+    python: object,
+    root: Path,
+    output: int | None = None,
 ) -> Iterator[Running]:
     with tempfile.NamedTemporaryFile("ab", suffix=".log") as log:
         command = [str(each) for each in (python, "-m", "gateway", *arguments)]
         process = subprocess.Popen(
-            command, stdout=log, stderr=log, cwd=root, env={**os.environ, **(env or {})}
+            command, stdout=output or log, stderr=output or log, cwd=root, env={**os.environ, **(env or {})}
         )
         try:
             yield Running(process, Path(log.name), address)
@@ -103,10 +108,15 @@ def serve(
     env: Mapping[str, str] | None = None,
     python: object = sys.executable,
     root: Path = ROOT,
+    output: int | None = None,
 ) -> Iterator[Running]:
-    """`forebay serve` on a free port. Without `wait` it answers /health, and may not be ready."""
+    """`forebay serve` on a free port. Without `wait` it answers /health, and may not be ready.
+
+    `output` is a descriptor to write to in place of the log, and needs `wait=False`.
+    """
     port = 0 if wait else free_port()
-    with _forebay(["serve", "--port", port, *flags], f"http://127.0.0.1:{port}", env, python, root) as server:
+    address = f"http://127.0.0.1:{port}"
+    with _forebay(["serve", "--port", port, *flags], address, env, python, root, output) as server:
         if wait:
             server.address = server.wait_for_log(r"Forebay is ready at (\S+) ")[1]
         else:

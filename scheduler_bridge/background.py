@@ -10,6 +10,7 @@ Work done for one request catches its own errors, and fails that request alone.
 """
 
 import asyncio
+import atexit
 import inspect
 import logging
 import os
@@ -23,6 +24,7 @@ logger = logging.getLogger("forebay.background")
 
 FIRST_BACKOFF_S, MAX_BACKOFF_S = 0.5, 8.0
 LAST_WORDS_S = 3.0
+_last_steps: list[Callable[[], object]] = []
 _tasks: set[asyncio.Task[Any]] = set()  # the loop itself keeps only weak references
 
 
@@ -107,12 +109,19 @@ class Retries:
         return isinstance(error, Exception)
 
 
+def at_exit(step: Callable[[], object]) -> None:
+    """As `atexit.register`, but `end_process` takes this step too."""
+    atexit.register(step)
+    _last_steps.append(step)
+
+
 def end_process(name: str, error: BaseException) -> NoReturn:
     """Exit at once, from any thread, so that whatever supervises this process starts a healthy one."""
     try:
         threading.Timer(LAST_WORDS_S, os._exit, [os.EX_SOFTWARE]).start()  # the log may be stalled
         logger.critical("%s failed; exiting", name, exc_info=error)
-        logging.shutdown()
+        for step in reversed(_last_steps):
+            step()
     finally:
         os._exit(os.EX_SOFTWARE)
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import msgspec
 from huggingface_hub import snapshot_download
-from huggingface_hub.errors import HFValidationError
 
 from scheduler_bridge.errors import StartupError
 
@@ -29,7 +28,7 @@ def fetch(model: str, revision: str | None = None, *, weights: bool = False) -> 
         patterns = DESCRIPTION_FILES + (WEIGHT_FILES if weights else [])
         try:
             folder = Path(snapshot_download(model, revision=revision, allow_patterns=patterns))
-        except (OSError, HFValidationError) as error:
+        except Exception as error:  # the hub's client lets through those of its HTTP and JSON libraries
             raise StartupError(
                 f"--model {model} is not a folder, and the hub did not give it ({type(error).__name__}); "
                 "check the name, and set HF_TOKEN for a private model"

@@ -10,12 +10,15 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 from gateway.observe.logs import configure_logging
+from scheduler_bridge.background import start_thread
 from scheduler_bridge.errors import StartupError
+from scheduler_bridge.output import queue_standard_streams
 
 logger = logging.getLogger("forebay.launch")
 
@@ -33,9 +36,11 @@ def exit_on_signals() -> None:
 
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, leave)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
 
 
-class Child(threading.Thread):
+class Child:
     """Supervises one process. If that dies before it has ever served, restarting would not help."""
 
     def __init__(
@@ -46,12 +51,15 @@ class Child(threading.Thread):
         on_failure: Callable[[StartupError], None],
         on_exit: Callable[[int], None] = lambda pid: None,
     ) -> None:
-        super().__init__(name=name, daemon=True)
+        self.name = name
         self._work, self._folder = work, folder
         self._on_failure, self._on_exit = on_failure, on_exit
         self._stopping, self._ended = threading.Event(), threading.Event()
         self._lock = threading.Lock()
         self._process: BaseProcess | None = None
+
+    def start(self) -> None:
+        start_thread(f"supervising the {self.name}", self._run)
 
     def terminate(self) -> None:
         with self._lock:
@@ -68,17 +76,18 @@ class Child(threading.Thread):
             self._process.kill()
         self.wait()
 
-    def run(self) -> None:
-        try:
-            self._supervise()
-        finally:
-            self._ended.set()
+    def _run(self) -> None:
+        self._supervise()
+        self._ended.set()
 
     def _supervise(self) -> None:
         has_served, backoff_s = False, FIRST_BACKOFF_S
         while True:
             started_at = time.monotonic()
-            problem, served = self._run_once()
+            try:
+                problem, served = self._run_once()
+            except OSError as error:
+                problem, served = f"cannot start the {self.name} ({error.strerror})", False
             has_served |= served
             if self._stopping.is_set():
                 return
@@ -99,10 +108,9 @@ class Child(threading.Thread):
             with self._lock, child_end:
                 if self._stopping.is_set():
                     return "", False
-                self._process = process = context.Process(
-                    target=_main, args=(self._work, child_end, self._folder)
-                )
+                process = context.Process(target=_main, args=(self._work, child_end, self._folder))
                 process.start()
+                self._process = process
             # Its own children may hold its pipes open, so only a wait for the process itself is sure.
             while process.is_alive():
                 wait([process.sentinel], timeout=0.2)
@@ -113,14 +121,16 @@ class Child(threading.Thread):
         assert process.pid
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)  # an engine's own workers
-        self._on_exit(process.pid)
+        with suppress(OSError):
+            self._on_exit(process.pid)
         problem = reports[-1] if reports else ""
         return problem or f"the {self.name} exited with status {process.exitcode}", "" in reports
 
 
 def _main(work: Work, news: Connection, folder: Path) -> None:
     os.setsid()  # Ctrl-C is for the parent, which stops its children in the right order
-    threading.Thread(target=_follow_parent, args=(folder,), daemon=True).start()
+    start_thread("following the parent", partial(_follow_parent, folder))
+    queue_standard_streams()
     configure_logging()
     exit_on_signals()
     try:

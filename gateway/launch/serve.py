@@ -4,17 +4,16 @@ import os
 import signal
 import socket
 import sys
-import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 
 from msgspec.structs import replace
 from prometheus_client.multiprocess import mark_process_dead
 
 from gateway.launch.children import Child, exit_on_signals
+from gateway.launch.folder import temporary_folder
 from gateway.launch.scheduler import run_scheduler
 from gateway.launch.worker import run_worker
 from gateway.settings.fields import GatewaySettings
@@ -38,7 +37,7 @@ def run(settings: GatewaySettings) -> None:
         with ExitStack() as stack:
             listener = stack.enter_context(_listen(settings))
             _check_early(settings)
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="forebay-")))
+            folder = stack.enter_context(temporary_folder())
             settings = replace(settings, state_dir=settings.state_dir or folder)
             if not settings.scheduler:
                 address = f"ipc://{folder}/scheduler"

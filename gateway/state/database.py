@@ -71,6 +71,7 @@ class Database:
         """A file that was removed, as by a cleaner of temporary folders, is made again for all workers."""
         if self._connection and _inode_of(self.path) != self._inode:
             logger.warning("%s was removed or replaced; opening it again", self.path)
+            prepare(self.path, self._format, self._connection)
             self._connection.close()
             self._connection = None
         if self._connection is None:

@@ -31,11 +31,14 @@ def connect(path: Path, mode: str = "rw") -> sqlite3.Connection:
     return sqlite3.connect(uri, uri=True, timeout=BUSY_TIMEOUT_S, isolation_level=None)
 
 
-def prepare(path: Path, file_format: FileFormat) -> None:
-    """Leave a sound file of the current version at `path`, or raise and leave what is there untouched."""
+def prepare(path: Path, file_format: FileFormat, removed: sqlite3.Connection | None = None) -> None:
+    """Leave a sound file of the current version at `path`, or raise and leave what is there untouched.
+
+    `removed` is a connection to the file that used to be there. A new file gets its contents.
+    """
     with _explained(path), _locked(path.parent):
         if not path.exists():
-            _create(path, file_format)
+            _create(path, file_format, removed)
         with inspected(path, file_format) as connection:
             version = _number(connection, "user_version")
         if not os.access(path, os.W_OK):
@@ -74,7 +77,7 @@ def _check(connection: sqlite3.Connection, path: Path, file_format: FileFormat) 
             raise _damaged(path, f"it lacks the column {min(missing)}")
 
 
-def _create(path: Path, file_format: FileFormat) -> None:
+def _create(path: Path, file_format: FileFormat, removed: sqlite3.Connection | None) -> None:
     """Under another name first, so that a crash leaves no half-made file."""
     draft = Path(f"{path}.new")
     for stale in (draft, f"{draft}-journal", f"{path}-wal", f"{path}-shm"):
@@ -84,6 +87,8 @@ def _create(path: Path, file_format: FileFormat) -> None:
         connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
         connection.execute("PRAGMA auto_vacuum = INCREMENTAL")  # so that a user of the file can shrink it
         _build(connection, file_format.steps, since=0)
+        if removed:
+            removed.backup(connection)
         connection.execute("PRAGMA journal_mode = WAL")  # readers and the writer do not wait for each other
     draft.rename(path)
 

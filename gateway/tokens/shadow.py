@@ -7,6 +7,9 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
+
+from scheduler_bridge.background import start_thread
 
 logger = logging.getLogger(__name__)
 
@@ -32,10 +35,7 @@ class Shadow:
         if time.monotonic() < self._rested_at:
             self._busy.release()
             return
-        self._thread = threading.Thread(
-            target=self._run, args=(kind, check, on_mismatch), name="shadow", daemon=True
-        )
-        self._thread.start()
+        start_thread("shadow", partial(self._run, kind, check, on_mismatch))
 
     def rest(self) -> None:
         """A long check calls this between its steps. Without pauses it would slow requests for seconds."""
@@ -46,7 +46,7 @@ class Shadow:
         return self._started + time.thread_time() / CPU_SHARE  # each check has a new thread
 
     def _run(self, kind: str, check: Callable[[], bool], on_mismatch: Callable[[], None]) -> None:
-        self._started = time.monotonic()
+        self._thread, self._started = threading.current_thread(), time.monotonic()
         try:
             if sys.platform == "linux":  # elsewhere this would slow the whole process
                 os.nice(NICENESS)

@@ -37,14 +37,20 @@ class Connection(Wire):
         socket.ipv6 = "[" in address
         if keys:
             curve.protect_gateway(socket, keys)
-        self._monitor = Wire(
-            socket.get_monitor_socket(sum(_EVENTS), f"inproc://{uuid.uuid4().hex}"),
-            self._on_socket_event,
-        )
+        try:
+            monitor = socket.get_monitor_socket(sum(_EVENTS), f"inproc://{uuid.uuid4().hex}")
+        except zmq.ZMQError:
+            socket.close()
+            raise
+        self._monitor = Wire(monitor, self._on_socket_event)
         self._on_event = on_event
         self._drops = 0
         super().__init__(socket, on_message)
-        socket.connect(address)
+        try:
+            socket.connect(address)
+        except zmq.ZMQError:
+            self.close()
+            raise
 
     def close(self, linger_ms: int = 0) -> None:
         self._socket.disable_monitor()

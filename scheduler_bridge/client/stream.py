@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from msgspec.structs import replace
 
+from scheduler_bridge.background import start_task
 from scheduler_bridge.client.errors import Lost, NotAccepted
 from scheduler_bridge.client.fleet import Fleet, Placement, Siblings
 from scheduler_bridge.client.link import Link
@@ -88,7 +89,7 @@ class ReplyStream:
         stream._generated.extend(generated)
         self.close()
         end = Output("", finish="error", error="no scheduler could continue the reply")
-        stream._mover = asyncio.create_task(stream._resume(lambda link: True, end))
+        stream._mover = start_task(stream._resume(lambda link: True, end))
         return stream
 
     async def _place(self, request: Submit, ids: Ids, suits: Callable[[Link], bool]) -> None:
@@ -127,7 +128,7 @@ class ReplyStream:
             if end.finish == "error" and not placement.link.draining:
                 self._siblings.failed.add(placement.instance)
             if self._siblings.may_move:
-                self._mover = asyncio.create_task(self._move(placement, end))
+                self._mover = start_task(self._move(placement, end))
             else:
                 self._deliver(end)
 
@@ -161,6 +162,9 @@ class ReplyStream:
                 if error.reason != "full" or loop.time() > deadline:
                     logger.debug("could not resume a request: %s", error)
                     break
+            except Exception:
+                logger.exception("could not resume a request")
+                break
             await asyncio.sleep(MOVE_RETRY_S)
         if self._deliver:
             self._deliver(end)

@@ -136,15 +136,15 @@ async def test_a_write_that_fails_keeps_nothing_and_the_next_one_works(tmp_path,
         assert (await database.read(notes), database.problem) == ([("one",), ("two",)], "")
 
 
-async def test_workers_meet_again_in_a_new_file_when_theirs_is_removed(tmp_path):
+async def test_workers_meet_again_in_a_copy_when_their_file_is_removed(tmp_path):
     with closing(StateFolder(tmp_path)) as one, closing(StateFolder(tmp_path)) as other:
         databases = [one.open(FIRST), other.open(FIRST)]
         for database in databases:
-            await database.write(add("removed"))
+            await database.write(add("old"))
         for path in tmp_path.iterdir():
             path.unlink()
         for database in databases:
             await database.write(add("new"))
-        assert await databases[0].read(notes) == [("new",), ("new",)]
+        assert await databases[0].read(notes) == [("old",)] * 2 + [("new",)] * 2
     with closing(StateFolder(tmp_path)) as later:
-        assert await later.open(FIRST).read(notes) == [("new",), ("new",)]
+        assert await later.open(FIRST).read(notes) == [("old",)] * 2 + [("new",)] * 2
