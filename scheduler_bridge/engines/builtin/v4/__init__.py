@@ -22,7 +22,7 @@ from scheduler_bridge.settings import SchedulerSettings
 
 STEP_TOKENS = {"cuda": 8192, "cpu": 512}
 MAX_SLOTS = 32  # a graph's work and memory grow with the sequences that it may hold
-FRAGMENTATION = 1.5  # a pool's size over its peak of live tensors
+FRAGMENTATION = 2.0  # a pool's size over its peak of live tensors; a prototype's was 1.8 on an H200
 REQUIRED = {"scoring_func": "sqrtsoftplus", "hidden_act": "silu", "mlp_bias": False}
 KERNEL_SIZES = ("num_attention_heads", "head_dim", "index_n_heads", "index_head_dim", "index_topk")
 

@@ -1,9 +1,9 @@
 """One CUDA graph per token bucket, all in one memory pool, and an eager path for the rest."""
 
 import gc
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache as cached
 
 import numpy as np
 import torch
@@ -19,6 +19,9 @@ from scheduler_bridge.engines.builtin.v4.weights import Weights
 
 SMALLEST_BUCKET = 16
 DENSE_BUCKETS_FROM = 256
+POOLED_STREAMS = 32  # PyTorch hands out this many in turn, and then the same ones again
+
+_capture_streams: "weakref.WeakKeyDictionary[Runner, torch.cuda.Stream]" = weakref.WeakKeyDictionary()
 
 
 def bucket_sizes(largest: int) -> tuple[int, ...]:
@@ -99,7 +102,10 @@ class Runner:
 
     def _capture(self) -> None:
         # Largest first: smaller graphs then fit in the blocks that it has freed.
-        order, stream = sorted(self._graphs, reverse=True), _capture_stream()
+        order = sorted(self._graphs, reverse=True)
+        # One stream for this runner's graphs, since a pool lends a block only to the stream that took it.
+        # And for no other runner's: destroying a graph frees the cuBLAS workspace of its whole stream.
+        stream = _unshared_stream(self)
         stream.wait_stream(torch.cuda.current_stream())
         # Compile kernels and make this stream's cuBLAS workspace, while no pool competes for memory.
         with torch.cuda.stream(stream):
@@ -125,7 +131,12 @@ class Runner:
         return total
 
 
-@cached
-def _capture_stream() -> torch.cuda.Stream:
-    """One for all graphs: a pool lends a block only to the stream that first took it."""
-    return torch.cuda.Stream()  # type: ignore[no-untyped-call]
+def _unshared_stream(runner: Runner) -> torch.cuda.Stream:
+    """A stream on which no other living runner has captured."""
+    gc.collect()  # a dead runner's graphs must be destroyed before its stream is used again
+    for _ in range(POOLED_STREAMS):
+        stream: torch.cuda.Stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        if stream not in _capture_streams.values():
+            _capture_streams[runner] = stream
+            return stream
+    raise RuntimeError(f"at most {POOLED_STREAMS} runners may hold graphs at once")
