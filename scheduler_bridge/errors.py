@@ -1,5 +1,9 @@
-"""The failure that ends a command before it serves."""
+"""The failures that end a command: before it serves, and when its engine dies."""
 
 
 class StartupError(Exception):
     """Something the operator must change. The message is one line and says what to do."""
+
+
+class EngineDied(Exception):
+    """The engine, or one of its ranks, has exited or hung."""

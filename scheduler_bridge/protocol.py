@@ -41,7 +41,8 @@ PromptEnd: TypeAlias = tuple[int, int]  # a prompt's length, and a hash of its i
 # `constraints`      enforces `Submit.constraint`
 # `thinking_budget`  enforces `Reasoning.budget`
 # `exact_resume`     carries constraints, budgets and penalties across `Submit.resumed` ids
-Capability = Literal["constraints", "thinking_budget", "exact_resume"]
+# `engine_metrics`   answers the call of that name
+Capability = Literal["engine_metrics", "constraints", "thinking_budget", "exact_resume"]
 Finish = Literal["stop", "length", "abort", "error"]
 
 
@@ -77,7 +78,7 @@ class Constraint(Data, frozen=True):
 
 
 class Reasoning(Data, frozen=True):
-    """Present when the reply starts inside its reasoning."""
+    """Present when the reply starts inside its reasoning. SGLang then keeps it from ending there."""
 
     end_id: int
     budget: int | None = None  # after this many ids, the engine writes `end_id` itself
@@ -93,6 +94,7 @@ class EngineInfo(Data, frozen=True):
     graph_max_context: int | None = None  # longer contexts prefill eagerly; None without graphs
     capabilities: frozenset[str] = frozenset()
     details: dict[str, Any] = {}  # shown as they are in /server_info
+    step_timeout_s: float | None = None  # how long the engine's own watchdog lets a step take
 
 
 class Limits(Data, frozen=True):
@@ -126,9 +128,10 @@ class Output(Data, frozen=True):
     # New ids only; the id that stopped the reply is included.
     ids: list[Annotated[int, msgspec.Meta(ge=0, lt=2**32)]] = []
     finish: Finish | None = None
-    cached_tokens: Count | None = None  # in the first output
+    cached_tokens: Count | None = None  # in one output: the first, unless the engine tells it later
     logprobs: list[Logprobs] = []  # one for each of `ids`, if asked for
     error: str = ""  # with the finish "error"
+    invalid: bool = False  # the error is the engine's refusal of this request, which no retry would mend
 
 
 class PrefixHashes(Data, frozen=True):
@@ -192,6 +195,7 @@ class Rpc(Message, frozen=True, tag="call"):
     flush_cache            whether it was possible
     abort(owner, label)    how many requests ended; without `label`, all of the owner's do
     states                 by wire id, what each request waits for if it has no token yet: "queued", "prefill"
+    engine_metrics         the engine's own Prometheus metrics, each a `Family` of `engine_metrics.py`
     CACHE_QUERY(hashes)    a `RankReport` for each rank, given a prompt's `PrefixHashes`
     """
 

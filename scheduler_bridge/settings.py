@@ -18,6 +18,10 @@ class SchedulerSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields
         tuple[str, ...],
         Meta(description="SGLang's or vLLM's own arguments; on the command line, after `--`."),
     ] = ()
+    engine_url: Annotated[
+        str | None, Meta(description="A running SGLang or vLLM server to use, in place of starting one.")
+    ] = None
+    engine_api_key: Annotated[str | None, Meta(description="The key of the server at --engine-url.")] = None
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"],
         Meta(description="The weights' type in memory; `auto` is float32 on a CPU."),
@@ -68,3 +72,12 @@ class SchedulerSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields
     sim_prefill_tokens_per_s: Annotated[
         Annotated[float, Meta(gt=0)] | None, Meta(description="`sim`'s prefill speed. Default: no cost.")
     ] = None
+
+    def is_default(self, name: str) -> bool:
+        return bool(getattr(self, name) == getattr(SchedulerSettings(model=self.model), name))
+
+    def stall_timeout_beside(self, engine_timeout_s: float | None) -> float:
+        """The default gives way to a longer timeout that the user has given the engine's own watchdog."""
+        if self.is_default("stall_timeout_s"):
+            return max(self.stall_timeout_s, engine_timeout_s or 0)
+        return self.stall_timeout_s

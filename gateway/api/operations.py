@@ -8,6 +8,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from gateway.errors import NotFound, Unavailable
 from gateway.http.exchange import BufferedResponse, Exchange, Response, to_json
 from gateway.model import Model
+from gateway.observe.engines import engine_exposition
 from gateway.services import Services
 
 
@@ -30,8 +31,9 @@ async def ready(services: Services, model: Model, exchange: Exchange) -> Respons
 
 
 async def metrics(services: Services, model: Model, exchange: Exchange) -> Response:
+    of_engines = await engine_exposition(link for each in services.models for link in each.fleet.links)
     services.update_gauges()
-    return BufferedResponse(services.metrics.exposition(), CONTENT_TYPE_LATEST.encode())
+    return BufferedResponse(services.metrics.exposition() + of_engines, CONTENT_TYPE_LATEST.encode())
 
 
 async def list_models(services: Services, model: Model, exchange: Exchange) -> Response:

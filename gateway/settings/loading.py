@@ -216,7 +216,7 @@ def _convert(option: Option, annotation: Any, value: object, source: str) -> Any
             raise ValueError("Expected a finite number")
     except (msgspec.ValidationError, ValueError) as error:
         problem = f"Choose one of {', '.join(option.choices)}" if option.choices else error
-        shown = "" if option.name == "api_key" else f" is {excerpt(value)}"
+        shown = "" if option.name.endswith("api_key") else f" is {excerpt(value)}"
         raise StartupError(f"{source}{shown}: {problem}") from None
     return converted
 

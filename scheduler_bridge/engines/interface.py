@@ -77,7 +77,7 @@ class Engine(Protocol):
 
     @property
     def max_batch_requests(self) -> int | None:
-        """The engine's slots, if it can run only so many requests at once. The scheduler queues the rest."""
+        """Its slots, or None for --max-running-requests of them. The scheduler queues the other requests."""
 
     def why_unable(self, request: Submit) -> str | None:
         """What of a valid request this engine can never serve. Runs on the server's loop."""

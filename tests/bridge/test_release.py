@@ -99,6 +99,16 @@ def test_a_tool_call_streams_across_versions(mixed):
     take_turn(client, [{"role": "user", "content": "Read a.py."}])
 
 
+def test_either_scheduler_takes_an_ordinary_request_that_says_it_starts_in_reasoning(
+    mixed, trees, released_tree
+):
+    client, headers = mixed
+    headers.clear()
+    take_turn(client, [{"role": "user", "content": "Read a.py."}])
+    [submit] = [header for header in headers if header["type"] == "submit"]
+    assert ("reasoning" in submit) == (trees.gateway != released_tree)
+
+
 def test_a_growing_conversation_sends_only_its_new_ids_across_versions(mixed):
     client, headers = mixed
     headers.clear()

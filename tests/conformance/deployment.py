@@ -2,8 +2,6 @@
 
 import os
 import random
-import subprocess
-import tempfile
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
@@ -13,76 +11,89 @@ import psutil
 import pytest
 from openai.types import Completion
 
+from loadtest import real_engines
 from loadtest.servers import Running, scheduler, serve, wait_until
-from loadtest.v4_folder import CACHE
 
 ENGINES = os.environ.get("CONFORMANCE_ENGINES", "sim builtin").split()
 EMBEDDED = [engine for engine in ENGINES if engine in ("sglang", "vllm")]
+ATTACHED = [engine for engine in ENGINES if engine.endswith("-attached")]
 WITH_A_MODEL = [engine for engine in ENGINES if engine != "sim"]
 
 CONTEXT_LENGTH = 4096
 CACHE_TOKENS = 4608  # one long request fits, and two do not
 MAX_RUNNING = 4
+STEP_TOKENS = 256
 TIMEOUT_S = 300
 
 
 def interpreter(engine):
-    """The `python` and `env` that run an engine. Its env.sh keeps it from probing outside addresses."""
+    """The `python` and `env` that run an engine's scheduler."""
     if engine not in EMBEDDED:
         return {"env": {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}}
-    folder = CACHE / "engines" / engine
-    script = 'set -e; . "$0"; env -0'
-    listing = subprocess.check_output(["bash", "-c", script, folder / "env.sh"], text=True)
-    env = dict(entry.split("=", 1) for entry in listing.split("\0") if entry)
-    return {"python": folder / "bin" / "python", "env": {"PYTHONDONTWRITEBYTECODE": ""} | env}
+    return {"python": real_engines.python(engine), "env": real_engines.environment(engine)}
 
 
-def _engine_flags(engine, ranks):
-    match engine:
-        case "sim":
-            return f"--cache-tokens {CACHE_TOKENS} --sim-token-ms 5"
-        case "builtin":
-            return f"--cache-tokens {CACHE_TOKENS}"
-        case "sglang":
-            cpu = "--device cpu --attention-backend torch_native --sleep-on-idle"
-            return f"-- {cpu} --max-total-tokens {CACHE_TOKENS} --dp-size {ranks}"
-        case "vllm":
-            cpu = "--enforce-eager --gpu-memory-utilization 0.1 --kv-cache-memory-bytes 268435456"
-            blocks = f"--block-size 128 --num-gpu-blocks-override {CACHE_TOKENS // 128}"
-            return f"-- {cpu} {blocks} --data-parallel-size {ranks}"
+# What start-up says to add to an attached server's launch, for the tests that need more than its defaults.
+SERVER_FLAGS = {
+    "sglang": {
+        "scheduling": "--enable-priority-scheduling --enable-metrics",
+        "reasoning": "--reasoning-parser deepseek-v4 --enable-strict-thinking --incremental-streaming-output",
+    },
+    "vllm": {
+        "scheduling": "--scheduling-policy priority --enable-prompt-tokens-details",
+        "reasoning": "--reasoning-parser deepseek_v4",
+    },
+}
+SERVER_KEY = "the-servers-own-key"
 
 
 @contextmanager
-def deploy(engine, model, *gateway_flags, ranks=1):
-    flags = ["--model", model, "--engine", engine, "--context-length", CONTEXT_LENGTH]
-    flags += [
+def deploy(name, model, *gateway_flags, ranks=1, needs=None):
+    """`name` is one of ENGINES. An attached server has its default flags, and the SERVER_FLAGS it `needs`."""
+    engine, server = name.removesuffix("-attached"), None
+    flags = [
+        "--model",
+        model,
+        "--engine",
+        engine,
         "--max-running-requests",
         MAX_RUNNING,
-        "--chunked-prefill-size",
-        256,
         "--drain-timeout-s",
         TIMEOUT_S,
     ]
-    flags += _engine_flags(engine, ranks).split()
-    runs_in = interpreter(engine)
+    sizes = ["--context-length", CONTEXT_LENGTH, "--chunked-prefill-size", STEP_TOKENS]
+    runs_in = interpreter(name)
     with ExitStack() as stack:
-        if engine == "sglang":
-            # Without a file to meet in, its ranks listen on every interface.
-            store = f"file://{stack.enter_context(tempfile.TemporaryDirectory())}/store"
-            runs_in["env"]["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = store
-            if ranks > 1:
-                cores = sorted(os.sched_getaffinity(0))[:ranks]
-                runs_in["env"]["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(map(str, cores))
+        if name in ATTACHED:
+            launch = [*real_engines.cpu_flags(engine, CACHE_TOKENS, ranks), "--api-key", SERVER_KEY]
+            launch += SERVER_FLAGS[engine].get(needs, "").split()
+            env = {"VLLM_SERVER_DEV_MODE": "1"} if needs == "scheduling" else {}
+            server = stack.enter_context(
+                real_engines.server(engine, model, CONTEXT_LENGTH, STEP_TOKENS, *launch, ranks=ranks, env=env)
+            )
+            flags += ["--engine-url", server.url, "--engine-api-key", SERVER_KEY]
+        elif name in EMBEDDED:
+            runs_in["env"] |= stack.enter_context(real_engines.rendezvous(engine, ranks))
+            flags += [*sizes, "--", *real_engines.cpu_flags(engine, CACHE_TOKENS, ranks)]
+        else:
+            flags += [
+                *sizes,
+                "--cache-tokens",
+                CACHE_TOKENS,
+                *(["--sim-token-ms", 5] if engine == "sim" else []),
+            ]
         behind = stack.enter_context(scheduler(*flags, wait=False, **runs_in))
         # Both load at once; the gateway says that it is ready when the scheduler is.
         front = stack.enter_context(
             serve("--model", model, "--scheduler", behind.address, *gateway_flags, wait=False)
         )
+        if server:
+            server.wait_for_log(real_engines.READY[engine])
         behind.wait_for_log("The scheduler is ready")
         http = stack.enter_context(httpx.Client(base_url=front.url, timeout=TIMEOUT_S))
         wait_until(lambda: http.get("/ready").is_success)
         client = openai.OpenAI(base_url=f"{front.url}/v1", api_key="none", max_retries=0, timeout=TIMEOUT_S)
-        yield Deployment(engine, behind, front, http, stack.enter_context(client))
+        yield Deployment(engine, behind, front, http, stack.enter_context(client), server)
 
 
 def prompt(length, seed):
@@ -97,14 +108,19 @@ class Deployment:
     gateway: Running
     http: httpx.Client
     openai: openai.OpenAI
+    server: Running | None  # SGLang's or vLLM's own, if the scheduler is attached to it
 
     def only_with_a_model(self):
         if self.engine == "sim":
             pytest.skip("sim has no model")
 
+    def only_sglang_or_vllm(self):
+        if self.engine not in ("sglang", "vllm"):
+            pytest.skip("this is about the queues of SGLang and vLLM")
+
     def only_embedded(self):
-        if self.engine not in EMBEDDED:
-            pytest.skip("this is about the processes and queues of SGLang and vLLM")
+        if self.server or self.engine not in EMBEDDED:
+            pytest.skip("this is about an engine that the scheduler starts")
 
     def generate(self, ids, sampling=None, **fields):
         sampling = {"temperature": 0, "max_new_tokens": 8} | (sampling or {})
@@ -138,15 +154,20 @@ class Deployment:
 
     def processes(self):
         """The scheduler's, and all that it has started."""
-        root = psutil.Process(self.scheduler.process.pid)
-        return [root, *root.children(recursive=True)]
+        return process_tree(self.scheduler)
 
     def rank_processes(self):
         """The processes that step the model, one for each rank."""
         titles = {"sglang": "sglang::scheduler", "vllm": "VLLM::EngineCore"}
         if self.engine not in titles:
             return self.processes()[:1]
-        return [each for each in self.processes() if "".join(each.cmdline()).startswith(titles[self.engine])]
+        processes = process_tree(self.server or self.scheduler)
+        return [each for each in processes if "".join(each.cmdline()).startswith(titles[self.engine])]
+
+
+def process_tree(running):
+    root = psutil.Process(running.process.pid)
+    return [root, *root.children(recursive=True)]
 
 
 def wait_until_gone(processes):
@@ -160,10 +181,16 @@ def wait_until_gone(processes):
 def assert_a_death_is_noticed(deployment, victim, streams):
     processes = deployment.processes()
     victim.kill()
+    if deployment.server and deployment.report()["ranks"] > 1:
+        # SGLang's server does not notice that one of several ranks is dead, and so cannot tell.
+        deployment.server.process.kill()
     for stream in streams:
         with pytest.raises(openai.APIError) as raised:
             list(stream)
         assert not isinstance(raised.value, openai.APIConnectionError)
     wait_until(lambda: deployment.http.get("/ready").status_code == 503)
+    if deployment.server:
+        deployment.scheduler.wait_for_log(r"(?s)is gone.*waiting for", 90)
+        return
     assert deployment.scheduler.process.wait(90) != 0
     wait_until_gone(processes)

@@ -3,13 +3,20 @@
 import pytest
 
 from loadtest.servers import wait_until
-from tests.conformance.deployment import CACHE_TOKENS, EMBEDDED, assert_a_death_is_noticed, deploy, prompt
+from tests.conformance.deployment import (
+    ATTACHED,
+    CACHE_TOKENS,
+    EMBEDDED,
+    assert_a_death_is_noticed,
+    deploy,
+    prompt,
+)
 from tests.conformance.models import babbler
 
 
-@pytest.fixture(scope="module", params=EMBEDDED)
+@pytest.fixture(scope="module", params=EMBEDDED + ATTACHED)
 def parallel(request):
-    with deploy(request.param, babbler(), "--dialect", "v4", ranks=2) as deployment:
+    with deploy(request.param, babbler(), "--dialect", "v4", ranks=2, needs="scheduling") as deployment:
         yield deployment
 
 

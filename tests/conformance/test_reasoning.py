@@ -9,10 +9,12 @@ from tests.conformance.deployment import WITH_A_MODEL, assert_a_death_is_noticed
 from tests.conformance.models import babbler
 from tests.conformance.schemas import WEATHER, reply_format, tools, valid_calls
 
+EOS = 1
+
 
 @pytest.fixture(scope="module", params=WITH_A_MODEL)
 def deepseek(request):
-    with deploy(request.param, babbler(), "--dialect", "v4") as deployment:
+    with deploy(request.param, babbler(), "--dialect", "v4", needs="reasoning") as deployment:
         yield deployment
 
 
@@ -32,6 +34,21 @@ def test_a_budget_closes_the_reasoning_and_the_answer_follows(deepseek):
     assert message.content
     assert message.reasoning_content and unbounded.reasoning_content.startswith(message.reasoning_content)
     assert bounded.usage.completion_tokens_details.reasoning_tokens == 5 + 1  # with the closing marker
+
+
+def test_sglang_keeps_an_ordinary_reply_from_ending_inside_its_reasoning(deepseek):
+    if deepseek.engine != "sglang":
+        pytest.skip("strict thinking is SGLang's")
+    # The gateway would continue an empty turn, which shows in the log as a repair.
+    reply = deepseek.openai.chat.completions.with_raw_response.create(
+        model="any",
+        messages=[{"role": "user", "content": "Hi"}],
+        max_tokens=4,
+        logit_bias={str(EOS): 100},
+        **thinking(None),
+    )
+    assert reply.parse().choices[0].finish_reason == "length"
+    assert not deepseek.gateway.record(reply.headers["x-request-id"]).get("repairs")
 
 
 @pytest.mark.parametrize("mode", [thinking(4), {"extra_body": {"thinking": {"type": "disabled"}}}])

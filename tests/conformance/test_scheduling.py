@@ -12,6 +12,7 @@ from tests.conformance.deployment import (
     CONTEXT_LENGTH,
     ENGINES,
     MAX_RUNNING,
+    STEP_TOKENS,
     deploy,
     prompt,
     wait_until_gone,
@@ -23,7 +24,7 @@ LARGEST_BLOCK = 256  # engines reuse whole blocks of a prefix
 
 @pytest.fixture(scope="module", params=ENGINES)
 def deployed(request):
-    with deploy(request.param, babbler(), "--dialect", "v4") as deployment:
+    with deploy(request.param, babbler(), "--dialect", "v4", needs="scheduling") as deployment:
         yield deployment
 
 
@@ -96,6 +97,26 @@ def test_load_and_cache_use_reach_the_metrics(idle):
         assert metric("cache_capacity_tokens") == pytest.approx(CACHE_TOKENS, rel=0.1)
 
 
+def test_an_embedded_engines_own_metrics_are_on_the_gateways_page(idle):
+    idle.only_embedded()
+
+    def generated():
+        return idle.gateway.metric(f"{idle.engine}:generation_tokens_total", scheduler=idle.scheduler.address)
+
+    before = generated()
+    idle.generate(prompt(8, "metrics"))
+    wait_until(lambda: generated() >= before + 8)
+
+
+def test_sglangs_prefill_steps_are_counted(idle):
+    if idle.engine != "sglang":
+        pytest.skip("vLLM reports them only with graphs")
+    before = idle.gateway.metric("forebay_prefill_steps_total", mode="eager")
+    idle.generate(prompt(3 * STEP_TOKENS, "steps"))
+    wait_until(lambda: idle.gateway.metric("forebay_prefill_steps_total", mode="eager") >= before + 3)
+    assert idle.gateway.metric("forebay_prefill_steps_total", mode="graph") == 0
+
+
 def first_to_finish(deployment, prompt_length, blocker, *, running, queued):
     """Queue a low priority and then a high one behind `blocker`, and close it."""
     with ThreadPoolExecutor() as pool:
@@ -117,13 +138,13 @@ def test_a_higher_priority_leaves_the_schedulers_queue_first(idle):
 
 
 def test_a_higher_priority_gets_the_engines_memory_first(idle):
-    idle.only_embedded()
+    idle.only_sglang_or_vllm()
     with idle.long_stream(prompt(2500, "fills the cache"), max_tokens=1500) as blocker:
         assert first_to_finish(idle, 2500, blocker, running=[2, 3], queued=[0, 0]) == 3
 
 
 def test_preempted_requests_finish_and_are_counted(idle):
-    idle.only_embedded()
+    idle.only_sglang_or_vllm()
     before = idle.gateway.metric("forebay_scheduler_preemptions_total")
     prompts = [prompt(700, f"crowd {n}") for n in range(MAX_RUNNING)]
     replies = idle.generate(prompts, {"max_new_tokens": 520})
@@ -140,4 +161,5 @@ def test_sigterm_finishes_the_streams_and_leaves_no_process(idle):
         assert list(stream)[-1].choices[0].finish_reason == "length"
     assert idle.scheduler.process.wait(90) == 0
     assert "Traceback" not in idle.scheduler.log()
+    assert "still alive" not in idle.scheduler.log()  # SGLang's ranks left when they were told to
     wait_until_gone(processes)

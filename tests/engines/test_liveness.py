@@ -6,7 +6,8 @@ import psutil
 import pytest
 
 from scheduler_bridge.engines.embedded import reaper
-from scheduler_bridge.engines.embedded.relay import EngineDied, RankWatch
+from scheduler_bridge.engines.embedded.relay import RankWatch
+from scheduler_bridge.errors import EngineDied
 
 PARENT = """
 import subprocess, time

@@ -46,7 +46,9 @@ def test_every_sampling_field_reaches_both_engines():
     def mapped(sampling):
         request = start(sampling=sampling)
         stops = stop_ids(request.request.sampling, STOPS)
-        return sglang.generate_arguments(request, stops), vllm.sampling_arguments(request, stops, None)
+        return sglang.generate_arguments(request.request, stops, 1), vllm.sampling_arguments(
+            request, stops, None
+        )
 
     for name, value in changes.items():
         assert all(
@@ -54,13 +56,14 @@ def test_every_sampling_field_reaches_both_engines():
         ), name
 
 
-def test_ids_reach_sglang_unchanged():
-    assert list(sglang.generate_arguments(start([0, 129279, 7]), STOPS)["input_ids"]) == [0, 129279, 7]
-
-
 def test_a_higher_priority_goes_first_in_both_engines():
     urgent = start(priority=5)
-    assert sglang.generate_arguments(urgent, STOPS)["priority"] == 5
+    # SGLang may be launched with priorities, with lower ones first, or without any.
+    assert [sglang.generate_arguments(urgent.request, STOPS, sign)["priority"] for sign in (1, -1, 0)] == [
+        5,
+        -5,
+        None,
+    ]
     assert vllm.generate_arguments(urgent.request)["priority"] == -5
 
 
@@ -68,14 +71,14 @@ def test_a_constraint_waits_for_the_reasoning_only_if_there_is_any():
     constraint = Constraint("structural_tag", "{}")
     for reasoning in (None, Reasoning(END_THINK)):
         request = start(constraint=constraint, reasoning=reasoning)
-        assert sglang.generate_arguments(request, STOPS)["require_reasoning"] == bool(reasoning)
+        assert sglang.generate_arguments(request.request, STOPS, 1)["require_reasoning"] == bool(reasoning)
         assert vllm.generate_arguments(request.request)["reasoning_ended"] != bool(reasoning)
 
 
 @pytest.mark.parametrize(("ids", "in_vllm"), [([5, THINK], 0), ([THINK, END_THINK, THINK, 7, 8], 2)])
 def test_a_budget_counts_from_the_replys_first_id(ids, in_vllm):
     request = start(ids, reasoning=Reasoning(END_THINK, budget=0))
-    params = sglang.generate_arguments(request, STOPS)["sampling_params"]
+    params = sglang.generate_arguments(request.request, STOPS, 1)["sampling_params"]
     assert params["custom_params"] == {"thinking_budget": 0}
     assert vllm.sampling_arguments(request, STOPS, THINK)["thinking_token_budget"] == in_vllm
 
@@ -95,16 +98,21 @@ def test_nothing_that_would_end_vllm_reaches_it():
     ],
 )
 def test_what_vllm_can_never_serve_is_refused_by_name(fields, speculates, named):
-    assert (vllm.why_unable(Sampling(8, **fields), speculates=speculates) or "").partition(":")[0] == named
+    assert (vllm.why_unable(Sampling(8, **fields), plain_speculation=speculates) or "").partition(":")[
+        0
+    ] == named
 
 
-def test_sglang_refuses_min_tokens_only_under_a_constraint():
+def test_sglang_refuses_min_tokens_only_under_a_constraint_and_min_p_only_under_speculation():
+    def named(speculates=False, **fields):
+        return (sglang.why_unable(start(**fields).request, speculates=speculates) or "").partition(":")[0]
+
     constraint, at_least_two = Constraint("json_schema", "{}"), {"min_tokens": 2}
-    assert sglang.why_unable(start(sampling=at_least_two, constraint=constraint).request).startswith(
-        "min_tokens"
+    assert named(sampling=at_least_two, constraint=constraint) == "min_tokens"
+    assert named(sampling={"min_p": 0.1}, speculates=True) == "min_p"
+    assert (
+        named(sampling=at_least_two | {"min_p": 0.1}) == named(constraint=constraint, speculates=True) == ""
     )
-    assert not sglang.why_unable(start(sampling=at_least_two).request)
-    assert not sglang.why_unable(start(constraint=constraint).request)
 
 
 def test_named_ids_never_share_vllm_with_another_requests_top_logprobs():
@@ -133,9 +141,34 @@ def test_a_stop_id_among_speculated_ids_ends_the_reply_there():
     assert cut_at_stop(output, frozenset({1})) == output
 
 
-def test_sglangs_refusal_is_an_error_without_its_junk_id():
-    chunk = {"output_ids": [0], "meta_info": {"finish_reason": {"type": "abort", "message": "too long"}}}
-    assert sglang.to_output(start().request, chunk) == Output("a" * 32, finish="error", error="too long")
+@pytest.mark.parametrize(("status", "invalid"), [(400, True), (503, False), (None, False)])
+def test_sglangs_refusal_is_an_error_without_its_junk_id(status, invalid):
+    finish = {"type": "abort", "message": "no", "status_code": status}
+    output = sglang.ChunkReader(start().request).read(
+        {"output_ids": [0], "meta_info": {"finish_reason": finish}}
+    )
+    assert output == Output("a" * 32, finish="error", error="no", invalid=invalid)
+
+
+def test_sglangs_cumulative_chunks_give_each_id_and_logprob_once():
+    reader = sglang.ChunkReader(start(sampling={"top_logprobs": 1}).request, cumulative=True)
+    rows = [[-1.0, 7, None], [-2.0, 8, None], [None, 9, None]]
+    meta = {"finish_reason": None, "cached_tokens": 0}
+    outputs = [
+        reader.read(
+            {
+                "output_ids": [7, 8, 9][:end],
+                "meta_info": meta
+                | {"output_token_logprobs": rows[:end], "output_top_logprobs": [[row] for row in rows[:end]]},
+            }
+        )
+        for end in (1, 3)
+    ]
+    assert [output.ids for output in outputs] == [[7], [8, 9]]
+    assert outputs[1].logprobs == [
+        Logprobs(-2.0, [(8, -2.0)]),
+        Logprobs(LOWEST_LOGPROB, [(9, LOWEST_LOGPROB)]),
+    ]
 
 
 def test_logprobs_are_finite():

@@ -1,1 +1,1 @@
-"""What `sglang` and `vllm` share: both embed an engine that has processes and a command line of its own."""
+"""What `sglang` and `vllm` share: a command line and processes of their own, and streams to relay."""

@@ -1,5 +1,6 @@
 """Joins the arguments that an adapter needs with the user's."""
 
+import re
 import sys
 from argparse import SUPPRESS, ArgumentParser
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,6 +14,18 @@ from scheduler_bridge.model_files import ModelFiles
 from scheduler_bridge.settings import SchedulerSettings
 
 MAX_REASON_CHARS = 300
+# How a launch line may begin, as in `python3 -m sglang.launch_server` and `/opt/bin/vllm serve`.
+_PROGRAM = re.compile(
+    r"((\S*/)?python[\d.]* -m (sglang|vllm)\S*( serve)?|(\S*/)?(sglang|vllm) serve|serve)( |$)"
+)
+# Options of the engine's HTTP server for which Forebay has a setting of its own.
+GATEWAY_FLAGS = {
+    "host": "--host",
+    "port": "--port",
+    "api_key": "--api-key",
+    "served_model_name": "--served-model-name",
+    "chat_template": "--chat-template",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +35,8 @@ class Argument:
     # needed     added, and the user may not say otherwise
     # preferred  added unless the user gives the option
     # kept       the engine's default, which the user may not change
-    rule: Literal["needed", "preferred", "kept"]
+    # overruled  the engine's default, which is put in place of the user's value, with a notice
+    rule: Literal["needed", "preferred", "kept", "overruled"]
     remedy: str = ""
 
     @property
@@ -48,6 +62,28 @@ def forwarded(settings: SchedulerSettings, flags: Mapping[str, str]) -> list[Arg
     ]
 
 
+def engine_words(settings: SchedulerSettings, model_flag: str) -> list[str]:
+    """The words after `--` as options alone. They may be a whole launch line, with its program and model."""
+    words = [word for word in settings.engine_args if word.strip()]  # a pasted `\` can leave a blank
+    if words and (variable := re.match(r"([A-Za-z_]\w*)=", words[0])):
+        raise StartupError(f"{variable[1]}=... after `--` is a variable; set it before `forebay`")
+    if program := _PROGRAM.match(" ".join(words[:4])):
+        words = words[len(program[1].split()) :]
+    return [model_flag, *words] if words and not words[0].startswith("-") else words
+
+
+def rank_slots(settings: SchedulerSettings, flag: str, ranks: int) -> Argument:
+    """Forebay's limit is for the whole engine, and this flag for each of its ranks."""
+    return Argument(flag, -(-settings.max_running_requests // max(ranks, 1)), "preferred")
+
+
+def slots(settings: SchedulerSettings, engine_slots: int, *, is_stated: bool) -> int:
+    """How many requests the engine gets at once. The user's own limit for it outranks Forebay's default."""
+    if is_stated and settings.is_default("max_running_requests"):
+        return engine_slots
+    return min(engine_slots, settings.max_running_requests)
+
+
 def stated_options(parser: ArgumentParser, words: Sequence[str]) -> dict[str, Any]:
     """The options that `words` give, under any alias or abbreviation. This uses the parser up."""
 
@@ -61,18 +97,40 @@ def stated_options(parser: ArgumentParser, words: Sequence[str]) -> dict[str, An
 
 
 def additions(arguments: Iterable[Argument], stated: Mapping[str, Any]) -> list[str]:
-    """The words to add to a command line that already gives the options in `stated`."""
+    """The words to append to a command line that already gives the options in `stated`."""
     words = []
     for argument in arguments:
         if argument.option not in stated:
-            if argument.rule != "kept":
+            if argument.rule in ("needed", "preferred"):
                 words += argument.words
-        elif argument.rule != "preferred" and (given := stated[argument.option]) != argument.value:
+        elif argument.rule == "preferred" or _is_same(given := stated[argument.option], argument.value):
+            continue
+        elif argument.rule == "overruled":
+            announce(f"{argument.flag} {given} after `--` is replaced by {argument.value}; {argument.remedy}")
+            words += argument.words
+        else:
             said = argument.flag if isinstance(given, bool) else f"{argument.flag} {given}"
             valued = argument.rule == "needed" and argument.value is not True
             ours = " ".join(argument.words) if valued else "Forebay"
             raise StartupError(f"{said} after `--` conflicts with {ours}; {argument.remedy}")
     return words
+
+
+def _is_same(given: object, ours: object) -> bool:
+    if isinstance(given, str) and isinstance(ours, str) and Path(ours).is_dir():
+        return Path(given).resolve() == Path(ours).resolve()
+    return given == ours
+
+
+def server_notices(engine: str, options: Iterable[str]) -> list[str]:
+    """For stated options that only the engine's own HTTP server reads. No value is shown: one is a key."""
+    notices = []
+    for option in options:
+        remedy = f"; give Forebay's {GATEWAY_FLAGS[option]} before `--`" if option in GATEWAY_FLAGS else ""
+        notices.append(
+            f"{flag_of(option)} after `--` does nothing, since {engine}'s HTTP server does not run{remedy}"
+        )
+    return notices
 
 
 def reasoning_family(files: ModelFiles) -> Literal["v41", "v4", "r1"] | None:
@@ -88,11 +146,10 @@ def reasoning_family(files: ModelFiles) -> Literal["v41", "v4", "r1"] | None:
 
 def ignored(settings: SchedulerSettings, remedies: Mapping[str, str]) -> list[str]:
     """A notice for each of these settings that the user has changed."""
-    defaults = SchedulerSettings(model=settings.model)
     return [
         f"--engine {settings.engine} ignores {flag_of(name)}; {remedy}"
         for name, remedy in remedies.items()
-        if getattr(settings, name) != getattr(defaults, name)
+        if not settings.is_default(name)
     ]
 
 

@@ -12,8 +12,13 @@ LOWEST_LOGPROB = -9999.0  # what OpenAI's API reports for an impossible token
 _XGRAMMAR_LOCATION = re.compile(r"\[\d\d:\d\d:\d\d\] \S+:\d+: ")
 
 
-def finite(logprob: float) -> float:
-    return logprob if logprob > LOWEST_LOGPROB else LOWEST_LOGPROB  # NaN too
+class Refusal(Exception):
+    """The engine will not serve this request, however often it is sent."""
+
+
+def finite(logprob: float | None) -> float:
+    """In JSON, SGLang writes null for a logprob that is not finite."""
+    return logprob if logprob is not None and logprob > LOWEST_LOGPROB else LOWEST_LOGPROB  # NaN too
 
 
 def stop_ids(sampling: Sampling, eos_ids: frozenset[int]) -> frozenset[int]:

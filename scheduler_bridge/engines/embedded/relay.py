@@ -9,28 +9,27 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
+from scheduler_bridge.background import Retries
 from scheduler_bridge.engines.embedded.arguments import one_line
-from scheduler_bridge.engines.embedded.outputs import cut_at_stop, stop_ids
+from scheduler_bridge.engines.embedded.outputs import Refusal, cut_at_stop, stop_ids
 from scheduler_bridge.engines.interface import Cancel, Channel, Flush, Start, Stop
+from scheduler_bridge.errors import EngineDied
 from scheduler_bridge.protocol import EngineStats, Output
 
 POLL_S = 0.25
-
-
-class EngineDied(Exception):
-    """The engine, or one of its ranks, has exited or hung."""
+REPORT_TIMEOUT_S = 10.0
 
 
 class Backend(Protocol):
     def generate(self, start: Start, stops: frozenset[int]) -> AsyncGenerator[Output, None]:
-        """New ids as they come. Closing the generator aborts the request."""
+        """New ids as they come. Closing the generator aborts the request. It may raise `Refusal`."""
 
     async def flush(self) -> bool: ...
 
-    async def report(self) -> tuple[EngineStats, Mapping[int, int]]:
-        """The stats, and for each rank a number that changes whenever it completes work."""
+    async def report(self) -> tuple[EngineStats, Mapping[int, int] | None]:
+        """The stats, and if it is known, for each rank a number that changes whenever it completes work."""
 
-    def cause_of_death(self) -> str | None: ...
+    async def cause_of_death(self) -> str | None: ...
 
 
 class RankWatch:
@@ -51,13 +50,22 @@ class RankWatch:
                 raise EngineDied(f"rank {rank} has completed no step for {self._stall_timeout_s:g} s")
         return bool(advanced)
 
+    def forget(self) -> None:
+        self._quiet_since.clear()
+
 
 class Relay:
     """Runs one task for each request, which reads the engine's stream and passes on its outputs."""
 
     def __init__(
-        self, backend: Backend, channel: Channel, eos_ids: frozenset[int], stall_timeout_s: float
+        self,
+        backend: Backend,
+        channel: Channel,
+        eos_ids: frozenset[int],
+        stall_timeout_s: float,
+        poll_s: float = POLL_S,
     ) -> None:
+        self._poll_s = poll_s
         self._backend = backend
         self._channel = channel
         self._eos_ids = eos_ids
@@ -70,30 +78,43 @@ class Relay:
 
     async def serve(self) -> None:
         """Return on `Stop`; raise `EngineDied`."""
-        poll_at = 0.0
-        while True:
-            for command in await asyncio.to_thread(self._channel.receive, POLL_S):
-                match command:
-                    case Start():
-                        self._start(command)
-                    case Cancel(id=request_id) if request_id in self._streams:
-                        self._streams[request_id].cancel()
-                    case Flush():
-                        self._flushes.add(task := asyncio.create_task(self._flush(command)))
-                        task.add_done_callback(self._flushes.discard)
-                    case Stop():
-                        await self._cancel_all()
-                        return
-            if (now := time.monotonic()) >= poll_at:
-                poll_at = now + POLL_S
-                await self._poll(now)
+        # A task of its own, so that no command waits for a slow answer about the engine's health.
+        watching = asyncio.create_task(self._watch_engine())
+        try:
+            while not watching.done():
+                for command in await asyncio.to_thread(self._channel.receive, POLL_S):
+                    match command:
+                        case Start():
+                            self._start(command)
+                        case Cancel(id=request_id) if request_id in self._streams:
+                            self._streams[request_id].cancel()
+                        case Flush():
+                            self._flushes.add(task := asyncio.create_task(self._flush(command)))
+                            task.add_done_callback(self._flushes.discard)
+                        case Stop():
+                            await self._cancel_all(watching)
+                            return
+            watching.result()
+        finally:
+            watching.cancel()
 
-    async def _poll(self, now: float) -> None:
-        if cause := self._backend.cause_of_death():
-            raise EngineDied(cause)
-        self._channel.stats, steps = await self._backend.report()
-        if self._watch.observe(Counter(steps) + self._outputs_by_rank, self._pinned.values(), now):
-            self._channel.send([])
+    async def _watch_engine(self) -> None:
+        retries = Retries("reading the engine's statistics", self._poll_s)
+        while not (cause := await self._backend.cause_of_death()):
+            steps = None
+            with retries:
+                async with asyncio.timeout(REPORT_TIMEOUT_S):
+                    self._channel.stats, steps = await self._backend.report()
+            if steps is None:
+                # Without them a long prefill looks like a hang, so only the engine's own watchdog may judge.
+                self._watch.forget()
+                self._channel.send([])
+            elif self._watch.observe(
+                Counter(steps) + self._outputs_by_rank, self._pinned.values(), time.monotonic()
+            ):
+                self._channel.send([])
+            await asyncio.sleep(self._poll_s)
+        raise EngineDied(cause)
 
     def _start(self, start: Start) -> None:
         request = start.request
@@ -110,12 +131,14 @@ class Relay:
     async def _stream(self, start: Start) -> None:
         request = start.request
         stops = stop_ids(request.sampling, self._eos_ids)
-        first = True
+        has_cached_tokens = False
         try:
             async with aclosing(self._backend.generate(start, stops)) as outputs:
                 async for output in outputs:
-                    output = cut_at_stop(output if first else replace(output, cached_tokens=None), stops)
-                    first = False
+                    if has_cached_tokens:
+                        output = replace(output, cached_tokens=None)
+                    has_cached_tokens = has_cached_tokens or output.cached_tokens is not None
+                    output = cut_at_stop(output, stops)
                     self._emit(output)
                     if request.rank is not None:
                         self._outputs_by_rank[request.rank] += 1
@@ -124,8 +147,10 @@ class Relay:
             raise RuntimeError("the engine ended the reply without a reason")
         except Exception as error:
             # A dead engine's requests get no finish, which leaves the gateway free to move them.
-            if not self._backend.cause_of_death():
-                self._emit(Output(request.id, finish="error", error=one_line(str(error) or repr(error))))
+            is_refusal = isinstance(error, Refusal)
+            if is_refusal or not await self._backend.cause_of_death():
+                reason = one_line(str(error) or repr(error))
+                self._emit(Output(request.id, finish="error", error=reason, invalid=is_refusal))
 
     def _emit(self, output: Output) -> None:
         # A step wakes its streams in one turn of the loop, so they all run before this callback.
@@ -145,8 +170,8 @@ class Relay:
             if not flush.done.cancelled():
                 flush.done.set_result(flushed)
 
-    async def _cancel_all(self) -> None:
-        tasks = [*self._streams.values(), *self._flushes]
+    async def _cancel_all(self, *others: asyncio.Task[None]) -> None:
+        tasks = [*others, *self._streams.values(), *self._flushes]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)

@@ -1,38 +1,36 @@
 """A request in SGLang's terms, and its chunks in ours."""
 
-from array import array
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from scheduler_bridge.engines.embedded.arguments import one_line
 from scheduler_bridge.engines.embedded.outputs import finite
-from scheduler_bridge.engines.interface import Start
 from scheduler_bridge.protocol import Logprobs, Output, Submit
 
+FLUSH_WAIT_S = 1.0  # SGLang flushes only when idle, which it becomes a step after its last output
 
-def why_unable(request: Submit) -> str | None:
+
+def why_unable(request: Submit, *, speculates: bool) -> str | None:
+    if speculates and request.sampling.min_p:
+        return "min_p: SGLang has none under speculative decoding"
     # SGLang would forbid the end that a complete grammar demands, and then fail the request.
     if request.constraint and request.sampling.min_tokens:
         return "min_tokens: SGLang cannot combine it with a reply format, a strict tool or a forced call"
     return None
 
 
-def generate_arguments(start: Start, stops: frozenset[int]) -> dict[str, Any]:
-    """For `Engine.async_generate`."""
-    request, sampling = start.request, start.request.sampling
+def generate_arguments(request: Submit, stops: frozenset[int], priority_sign: int) -> dict[str, Any]:
+    """For `Engine.async_generate` and for `/generate`, beside the prompt."""
+    sampling = request.sampling
     return {
         "rid": request.id,  # SGLang aborts by prefix, which is exact for ids of one length
-        # SGLang turns a list into this array anyway, one Python int at a time.
-        "input_ids": array("q", start.ids.astype(np.int64).tobytes()),
         "sampling_params": _sampling_params(request, stops),
         "stream": True,
         "return_logprob": sampling.top_logprobs is not None,
         "top_logprobs_num": sampling.top_logprobs,
         "token_ids_logprob": list(sampling.logprob_ids) or None,
         "require_reasoning": request.reasoning is not None,
-        "priority": request.priority,
+        "priority": request.priority * priority_sign if priority_sign else None,
         "cache_salt": request.cache_salt,
         "routed_dp_rank": request.rank,
     }
@@ -63,29 +61,48 @@ def _sampling_params(request: Submit, stops: frozenset[int]) -> dict[str, Any]:
     return params
 
 
-def to_output(request: Submit, chunk: Mapping[str, Any]) -> Output:
-    meta = chunk["meta_info"]
-    finish = meta["finish_reason"] or {}
-    if finish.get("type") == "abort":
-        # SGLang's own abort: after ours we stop reading. A refusal carries an id that was never sampled.
+class ChunkReader:
+    """Turns one reply's chunks into outputs. A `cumulative` chunk repeats all that came before it."""
+
+    def __init__(self, request: Submit, *, cumulative: bool = False) -> None:
+        self.retractions = 0
+        self._request, self._cumulative = request, cumulative
+        self._repeated = 0
+
+    def read(self, chunk: Mapping[str, Any]) -> Output:
+        request, meta = self._request, chunk["meta_info"]
+        self.retractions = meta.get("num_retractions", self.retractions)
+        finish = meta["finish_reason"] or {}
+        if finish.get("type") == "abort":
+            # SGLang's own abort: after ours we stop reading. A refusal carries an id that was never sampled.
+            reason = one_line(finish.get("message") or "SGLang aborted it")
+            return Output(request.id, finish="error", error=reason, invalid=finish.get("status_code") == 400)
+        first = self._repeated
+        if self._cumulative:
+            self._repeated = len(chunk["output_ids"])
+        logprobs = []
+        if request.sampling.top_logprobs is not None:
+            rows = (
+                meta["output_token_logprobs"],
+                meta.get("output_top_logprobs"),
+                meta.get("output_token_ids_logprobs"),
+            )
+            logprobs = _logprobs(*rows, first)
         return Output(
-            request.id, finish="error", error=one_line(finish.get("message") or "SGLang aborted it")
+            request.id,
+            ids=chunk["output_ids"][first:],
+            finish=finish.get("type"),
+            cached_tokens=meta["cached_tokens"],
+            logprobs=logprobs,
         )
-    return Output(
-        request.id,
-        ids=chunk["output_ids"],
-        finish=finish.get("type"),
-        cached_tokens=meta["cached_tokens"],
-        logprobs=_logprobs(meta) if request.sampling.top_logprobs is not None else [],
-    )
 
 
-def _logprobs(meta: Mapping[str, Any]) -> list[Logprobs]:
-    def pairs(key: str, at: int) -> list[tuple[int, float]]:
-        rows: Sequence[Any] | None = meta.get(key)
+def _logprobs(
+    chosen: Sequence[Any], top: Sequence[Any] | None, named: Sequence[Any] | None, first: int
+) -> list[Logprobs]:
+    def pairs(rows: Sequence[Any] | None, at: int) -> list[tuple[int, float]]:
         return [(token, finite(logprob)) for logprob, token, _ in (rows[at] or ())] if rows else []
 
     return [
-        Logprobs(finite(logprob), pairs("output_top_logprobs", at), pairs("output_token_ids_logprobs", at))
-        for at, (logprob, _, _) in enumerate(meta["output_token_logprobs"])
+        Logprobs(finite(chosen[at][0]), pairs(top, at), pairs(named, at)) for at in range(first, len(chosen))
     ]

@@ -5,6 +5,10 @@ from scheduler_bridge.settings import SchedulerSettings
 
 
 def load(settings: SchedulerSettings) -> Engine:
+    if settings.engine_url:
+        from scheduler_bridge.engines.vllm.attached import AttachedVllm
+
+        return AttachedVllm(settings)
     from scheduler_bridge.engines.vllm.engine import VllmEngine
 
     return VllmEngine(settings)

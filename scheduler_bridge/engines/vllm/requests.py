@@ -1,15 +1,15 @@
 """A request in vLLM's terms, and its outputs in ours."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from scheduler_bridge.engines.embedded.outputs import finite
 from scheduler_bridge.engines.interface import Start
-from scheduler_bridge.protocol import Constraint, Ids, Logprobs, Output, Sampling, Submit
+from scheduler_bridge.protocol import Constraint, Finish, Ids, Logprobs, Output, Sampling, Submit
 
 # Past 128 stop ids or 1024 biases, vLLM's GPU runner raises inside its step, which ends the engine.
 MAX_STOP_IDS = 112  # leaves room for the ids that vLLM adds; the relay stops at any of the rest
@@ -17,14 +17,15 @@ MAX_BIASES = 1024
 MAX_LOGPROB_IDS = 128
 
 
-def why_unable(sampling: Sampling, *, speculates: bool) -> str | None:
+def why_unable(sampling: Sampling, *, plain_speculation: bool) -> str | None:
+    """`plain_speculation`: it speculates, in a version that then takes no `min_p` and no biases."""
     if len(sampling.logit_bias) > MAX_BIASES:
         return f"logit_bias: {len(sampling.logit_bias)} ids; vLLM takes {MAX_BIASES}"
     if len(sampling.logprob_ids) > MAX_LOGPROB_IDS:
         return f"token_ids_logprob: {len(sampling.logprob_ids)} ids; vLLM takes {MAX_LOGPROB_IDS}"
     if sampling.top_logprobs and sampling.logprob_ids:
         return "token_ids_logprob: vLLM reports these or the top logprobs, not both; ask for one"
-    if speculates and (sampling.min_p or sampling.logit_bias):
+    if plain_speculation and (sampling.min_p or sampling.logit_bias):
         return f"{'min_p' if sampling.min_p else 'logit_bias'}: vLLM has none under speculative decoding"
     return None
 
@@ -58,7 +59,7 @@ def generate_arguments(request: Submit) -> dict[str, Any]:
 
 
 def sampling_arguments(start: Start, stops: frozenset[int], think_id: int | None) -> dict[str, Any]:
-    """For `SamplingParams`."""
+    """For `SamplingParams`, and for `/v1/completions`."""
     sampling, reasoning = start.request.sampling, start.request.reasoning
     budget = reasoning.budget if reasoning else None
     return {
@@ -79,7 +80,6 @@ def sampling_arguments(start: Start, stops: frozenset[int], think_id: int | None
         "logprob_token_ids": list(sampling.logprob_ids) or None,
         # Ours counts from the reply's first id, and vLLM's from the prompt's last `<think>`.
         "thinking_token_budget": None if budget is None else budget + _ids_after(start.ids, think_id),
-        "detokenize": False,
     }
 
 
@@ -93,26 +93,28 @@ def _ids_after(ids: Ids, token: int | None) -> int:
     return len(ids) - 1 - int(found[-1]) if found.size else 0
 
 
-def to_output(request: Submit, result: Any) -> Output:
-    """`result` is a `RequestOutput` of new ids only."""
-    completion = result.outputs[0]
-    finish = completion.finish_reason
+def to_output(
+    request: Submit,
+    ids: list[int],
+    finish: str | None,
+    rows: Sequence[Mapping[int, float]],
+    cached_tokens: int | None,
+) -> Output:
+    """New ids, with vLLM's reason to finish, and for each id a row of logprobs if they were asked for."""
     if finish not in (None, "stop", "length"):
-        # Not our abort, since we stop reading when we abort.
+        # vLLM's own doing: after our abort we stop reading.
         return Output(request.id, finish="error", error=f"vLLM ended the request with the reason {finish!r}")
-    ids = list(completion.token_ids)
-    rows = zip(ids, completion.logprobs, strict=True) if completion.logprobs else ()
     return Output(
         request.id,
         ids=ids,
-        finish=finish,
-        cached_tokens=result.num_cached_tokens or 0,
-        logprobs=[_logprobs(request.sampling, token, row) for token, row in rows],
+        finish=cast(Finish | None, finish),
+        cached_tokens=cached_tokens,
+        logprobs=[_logprobs(request.sampling, *pair) for pair in zip(ids, rows, strict=True)] if rows else [],
     )
 
 
-def _logprobs(sampling: Sampling, chosen: int, row: Mapping[int, Any]) -> Logprobs:
+def _logprobs(sampling: Sampling, chosen: int, row: Mapping[int, float]) -> Logprobs:
     # The row holds the chosen id first, whether or not it is among the most likely.
-    values = {token: finite(entry.logprob) for token, entry in row.items()}
+    values = {token: finite(logprob) for token, logprob in row.items()}
     top = sorted(values.items(), key=lambda pair: -pair[1])[: sampling.top_logprobs]
     return Logprobs(values[chosen], top, [(token, values[token]) for token in sampling.logprob_ids])
