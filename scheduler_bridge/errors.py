@@ -1,5 +1,7 @@
 """The failures that end a command: before it serves, and when its engine dies."""
 
+LABEL_IN_USE = "rid: a request with this rid is still running"
+
 
 class StartupError(Exception):
     """Something the operator must change. The message is one line and says what to do."""

@@ -131,6 +131,7 @@ class Output(Data, frozen=True):
     cached_tokens: Count | None = None  # in one output: the first, unless the engine tells it later
     logprobs: list[Logprobs] = []  # one for each of `ids`, if asked for
     error: str = ""  # with the finish "error"
+    engine_lives: bool = False  # the error is this request's own, so no other scheduler should try it
     invalid: bool = False  # the error is the engine's refusal of this request, which no retry would mend
 
 
@@ -193,6 +194,7 @@ class Rpc(Message, frozen=True, tag="call"):
     """The methods, and the value of their result:
 
     flush_cache            whether it was possible
+    label_in_use(owner, label, group)    whether a request of another group has the owner's label
     abort(owner, label)    how many requests ended; without `label`, all of the owner's do
     states                 by wire id, what each request waits for if it has no token yet: "queued", "prefill"
     engine_metrics         the engine's own Prometheus metrics, each a `Family` of `engine_metrics.py`

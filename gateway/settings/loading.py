@@ -89,6 +89,10 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise StartupError(f"{path} is not UTF-8; save it in that encoding") from error
     except tomllib.TOMLDecodeError as error:
         raise StartupError(f"{path} is not valid TOML: {error}{_lookalike(text, str(error))}") from error
+    except ValueError as error:
+        raise StartupError(f"{path} has a number with too many digits; quote it if it is text") from error
+    except RecursionError as error:
+        raise StartupError(f"{path} has brackets nested too deeply") from error
 
 
 def _lookalike(text: str, error: str) -> str:

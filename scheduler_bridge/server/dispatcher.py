@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from scheduler_bridge.capacity import why_full
 from scheduler_bridge.engines.interface import Cancel, Channel, Engine, Start
+from scheduler_bridge.errors import LABEL_IN_USE
 from scheduler_bridge.protocol import (
     Accepted,
     Finish,
@@ -70,6 +71,9 @@ class Dispatcher:
             prefix_hashes, chain(self.queue.entries.values(), self._compiling.values())
         )
 
+    def is_label_in_use(self, owner: str, label: str, group: str) -> bool:
+        return any(other.request.group != group for other in self.queue.labelled(owner, label))
+
     def submit(self, entry: QueuedRequest) -> None:
         request = entry.request
         if problem := why_invalid(request, len(entry.ids), self._engine.info) or self._engine.why_unable(
@@ -108,6 +112,8 @@ class Dispatcher:
         for output in outputs:
             # An engine may still send outputs for a request that has been aborted.
             if entry := self.queue.entries.get(output.id):
+                if output.finish == "error":
+                    output = replace(output, engine_lives=True)
                 by_peer[entry.peer].append(output)
                 entry.to_prefill = 0
                 if output.finish:
@@ -148,10 +154,8 @@ class Dispatcher:
             return Refused(request.id, "draining", "the scheduler is shutting down; try again shortly")
         if request.id in self.queue.entries or request.id in self._compiling:
             return Refused(request.id, "invalid", "this wire id is in use")
-        if request.label is not None:
-            same_label = self.queue.labelled(request.owner, request.label)
-            if any(other.request.group != request.group for other in same_label):
-                return Refused(request.id, "invalid", "rid: a request with this rid is still running")
+        if request.label is not None and self.is_label_in_use(request.owner, request.label, request.group):
+            return Refused(request.id, "invalid", LABEL_IN_USE)
         if request.constraint and self._compile_jobs >= MAX_COMPILING_CONSTRAINTS:
             return Refused(request.id, "full", f"{MAX_COMPILING_CONSTRAINTS} schemas are waiting to compile")
         full = why_full(self._limits, self.load(), request.owner, len(entry.ids))

@@ -9,8 +9,10 @@ from msgspec.structs import replace
 from gateway.cli import main
 from scheduler_bridge import engines
 from scheduler_bridge.engines.interface import Start
+from scheduler_bridge.protocol import Output
 
 KILLS, HANGS, IDLES = 13, 14, 15  # as a prompt's first id; after the last it still obeys commands
+FAILS = 16  # only that request
 
 
 class Odd:
@@ -28,7 +30,7 @@ class Odd:
         return "seed: 13 is unlucky" if request.sampling.seed == 13 else None
 
     def run(self, channel):
-        receive = channel.receive
+        receive, self._send = channel.receive, channel.send
         channel.receive = lambda timeout_s=0: [self._inspect(command) for command in receive(timeout_s)]
         self._sim.run(channel)
 
@@ -45,6 +47,8 @@ class Odd:
         print(
             f"started on rank {request.rank}, {'with' if request.prefix_hashes else 'no'} hashes", flush=True
         )
+        if command.ids[0] == FAILS:
+            return self._send([Output(request.id, finish="error", error="its own fault")])
         # A salt for each rank gives each a cache of its own.
         return Start(replace(request, cache_salt=f"{request.rank} {request.cache_salt}"), command.ids)
 

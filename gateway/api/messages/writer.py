@@ -111,7 +111,8 @@ class MessagesWriter(PartSplitter):
     def _ending(self) -> JsonObject:
         choice = self._choice
         if choice.finish != "stop":
-            return {"stop_reason": choice.finish and "max_tokens", "stop_sequence": None}
+            reason = "max_tokens" if choice.finish == "length" else choice.finish
+            return {"stop_reason": reason, "stop_sequence": None}
         if choice.called_tools:
             return {"stop_reason": "tool_use", "stop_sequence": None}
         if isinstance(choice.matched, str):
