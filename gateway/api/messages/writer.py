@@ -35,7 +35,7 @@ def error_body(error: RequestError) -> JsonObject:
     return {"type": "error", "error": {"type": kind, "message": str(error), "code": error.code}}
 
 
-def _event(kind: str, **fields: object) -> bytes:
+def sse_event(kind: str, **fields: object) -> bytes:
     return b"event: %b\ndata: %b\n\n" % (kind.encode(), to_json({"type": kind, **fields}))
 
 
@@ -48,24 +48,24 @@ class MessagesWriter(PartSplitter):
         self._choice = generation.choices[0]
 
     def open(self) -> bytes:
-        return _event("message_start", message=self._message([]))
+        return sse_event("message_start", message=self._message([]))
 
     def write(self, choice: Choice, events: list[Event]) -> bytes:
         return self.split(events)
 
     def keep_alive(self) -> bytes:
-        return _event("ping")
+        return sse_event("ping")
 
     def close(self) -> bytes:
         return (
             self._close_part(ends_reply=True)
-            + _event("message_delta", delta=self._ending(), usage=self._usage())
-            + _event("message_stop")
+            + sse_event("message_delta", delta=self._ending(), usage=self._usage())
+            + sse_event("message_stop")
         )
 
     def fail(self, error: RequestError) -> bytes:
         """Claude Code retries after an `overloaded_error`. After any other type it stops streaming."""
-        return _event("error", error={"type": "overloaded_error", "message": str(error)})
+        return sse_event("error", error={"type": "overloaded_error", "message": str(error)})
 
     def whole(self) -> object:
         # A call that was cut off has no object to give as its input.
@@ -73,7 +73,9 @@ class MessagesWriter(PartSplitter):
         return self._message([self._block(index, part) for index, part in enumerate(found)])
 
     def _on_start(self, part: ReplyPart) -> bytes:
-        return _event("content_block_start", index=self._index, content_block=self._block(self._index, part))
+        return sse_event(
+            "content_block_start", index=self._index, content_block=self._block(self._index, part)
+        )
 
     def _on_text(self, part: ReplyPart, text: str) -> bytes:
         return _DELTA % (self._index, _DELTA_KEYS[part.kind], to_json(text))
@@ -81,7 +83,7 @@ class MessagesWriter(PartSplitter):
     def _on_end(self, part: ReplyPart, ends_reply: bool) -> bytes:
         if part.kind == "call" and ends_reply:
             return b""  # the call was cut off, and a client would run it if its block were stopped
-        stop = _event("content_block_stop", index=self._index)
+        stop = sse_event("content_block_stop", index=self._index)
         if part.kind == "thought":
             return _DELTA % (self._index, _DELTA_KEYS["signature"], to_json(SIGNATURE)) + stop
         return stop
