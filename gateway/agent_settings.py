@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 from collections.abc import Callable
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 # Without a key of ours, an agent would ask its user to log in, or send us the key of its vendor.
@@ -11,6 +12,10 @@ NO_KEY = "none"
 # Claude Code and opencode set up to 33,000 tokens aside, and an agent's first prompt takes thousands more.
 MIN_USEFUL_CONTEXT = 65_536
 OPENCODE_MAX_OUTPUT = 32_000
+CLAUDE_FAMILIES = ("fable", "opus", "sonnet", "haiku")
+# Its own limit is ten minutes without a token, which a queue and a long prefill can pass.
+CLAUDE_IDLE_LIMIT_MS = 30 * 60_000
+CODEX_MAX_CONTEXT = 272_000  # for a model that is in no catalog
 
 
 class Gateway(NamedTuple):
@@ -18,14 +23,24 @@ class Gateway(NamedTuple):
     key: str
     model: str
     context_length: int
+    other_aliases: tuple[str, ...] = ()  # the patterns of names that go to its other models
 
 
 def _claude(gateway: Gateway) -> str:
+    # Under one of Anthropic's names, Claude Code assumes that model's context. So a family keeps its name
+    # only where the operator sends that name to another model.
+    families = [
+        family
+        for family in CLAUDE_FAMILIES
+        if not any(fnmatchcase(f"claude-{family}-5-5", alias.casefold()) for alias in gateway.other_aliases)
+    ]
     variables = {
         "ANTHROPIC_BASE_URL": gateway.url,
         "ANTHROPIC_AUTH_TOKEN": gateway.key,
         "ANTHROPIC_MODEL": gateway.model,
+        **{f"ANTHROPIC_DEFAULT_{family.upper()}_MODEL": gateway.model for family in families},
         "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(gateway.context_length),
+        "CLAUDE_STREAM_IDLE_TIMEOUT_MS": str(CLAUDE_IDLE_LIMIT_MS),
     }
     return "\n".join(f"export {name}={shlex.quote(value)}" for name, value in variables.items())
 
@@ -37,7 +52,7 @@ def _toml(text: str) -> str:
 
 def _codex(gateway: Gateway) -> str:
     # With dotted keys and no table header, the lines cannot capture the settings that follow them.
-    return f"""\
+    lines = f"""\
 model = {_toml(gateway.model)}
 model_context_window = {gateway.context_length}
 model_provider = "forebay"
@@ -45,6 +60,9 @@ model_providers.forebay.name = "Forebay"
 model_providers.forebay.base_url = {_toml(f"{gateway.url}/v1")}
 model_providers.forebay.wire_api = "responses"
 model_providers.forebay.experimental_bearer_token = {_toml(gateway.key)}"""
+    if gateway.context_length <= CODEX_MAX_CONTEXT:
+        return lines
+    return f"{lines}\nmodel_providers.forebay.model_catalog_url = {_toml(f'{gateway.url}/codex/models')}"
 
 
 def _opencode(gateway: Gateway) -> str:
@@ -79,6 +97,12 @@ AGENTS = {
 
 
 def advice(agent: Agent, gateway: Gateway) -> str:
+    if agent is AGENTS["codex"] and gateway.context_length > CODEX_MAX_CONTEXT:
+        return (
+            f"{agent.where}\nThe last line gives Codex the whole context, through a catalog whose "
+            "instructions replace Codex's own. "
+            f"Without that line Codex keeps its own, and uses at most {CODEX_MAX_CONTEXT} tokens."
+        )
     if gateway.context_length >= MIN_USEFUL_CONTEXT:
         return agent.where
     return (

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import pytest
 from click.testing import CliRunner
 
-from gateway.agent_settings import AGENTS, Gateway
+from gateway.agent_settings import AGENTS, Gateway, advice
 from gateway.cli import main
 from gateway.commands.connect import root_url
 from loadtest.servers import free_port, serve
@@ -152,3 +152,26 @@ def answering(data):
 def test_another_server_is_not_taken_for_a_gateway(data):
     with answering(data) as url:
         assert "is not a Forebay gateway" in refusal("--url", url)
+
+
+@pytest.mark.parametrize(("context", "has_catalog"), [(272_000, False), (272_001, True)])
+def test_codex_gets_the_catalog_only_where_it_adds_context_and_is_told_the_price(context, has_catalog):
+    gateway = Gateway("http://127.0.0.1:8000", "k", "m", context)
+    provider = tomllib.loads(AGENTS["codex"].settings(gateway))["model_providers"]["forebay"]
+    assert ("model_catalog_url" in provider) == has_catalog
+    assert ("replace Codex's own" in advice(AGENTS["codex"], gateway)) == has_catalog
+
+
+def test_catalog_that_codex_is_sent_to_has_the_whole_context(v4_gateway, v4_http):
+    settings = tomllib.loads(connect("codex", "--url", v4_gateway.url).stdout)
+    (entry,) = v4_http.get(settings["model_providers"]["forebay"]["model_catalog_url"]).json()["models"]
+    assert (entry["slug"], entry["max_context_window"]) == (settings["model"], 2**20)
+    assert "apply_patch" in entry["base_instructions"]
+
+
+def test_claudes_aliases_name_the_model_unless_the_operator_sends_one_to_another():
+    text = AGENTS["claude"].settings(
+        Gateway("http://127.0.0.1:8000", "k", "big", 131_072, ("Claude-Haiku-*",))
+    )
+    assert "ANTHROPIC_DEFAULT_SONNET_MODEL=big" in text and "ANTHROPIC_DEFAULT_OPUS_MODEL=big" in text
+    assert "HAIKU" not in text

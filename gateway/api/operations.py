@@ -11,6 +11,9 @@ from gateway.model import Model
 from gateway.observe.engines import engine_exposition
 from gateway.services import Services
 
+# How vLLM, OpenRouter, Groq, Mistral and Anthropic spell the context length. Clients read one or another.
+CONTEXT_KEYS = ("max_model_len", "context_length", "context_window", "max_context_length", "max_input_tokens")
+
 
 async def health(services: Services, model: Model, exchange: Exchange) -> Response:
     return BufferedResponse(b'{"status":"ok"}')
@@ -43,7 +46,7 @@ async def list_models(services: Services, model: Model, exchange: Exchange) -> R
 
 async def get_model(services: Services, model: Model, exchange: Exchange) -> Response:
     """The model that would answer a request with this name."""
-    name = exchange.scope["path"].partition("/v1/models/")[2].rstrip("/")
+    name = exchange.scope["path"].partition("/models/")[2].rstrip("/")
     return BufferedResponse(to_json(_describe(services, services.models.named(name))))
 
 
@@ -60,7 +63,7 @@ def _describe(services: Services, model: Model) -> dict[str, Any]:
         "object": "model",
         "created": services.started_at,
         "owned_by": "forebay",
-        "max_model_len": model.limits.context_length,
+        **dict.fromkeys(CONTEXT_KEYS, model.limits.context_length),
         "type": "model",
         "display_name": model.name,
         "created_at": datetime.fromtimestamp(services.started_at, UTC),

@@ -8,11 +8,14 @@ from gateway.api import openai, operations
 from gateway.api.chat.endpoint import chat
 from gateway.api.chat.request import ChatRequest
 from gateway.api.completions import complete
+from gateway.api.deepseek import balance
 from gateway.api.messages.endpoint import count_tokens, messages
 from gateway.api.messages.request import MessagesRequest
 from gateway.api.messages.writer import error_body as messages_error
 from gateway.api.native import control, tokenize
 from gateway.api.native.generate import generate
+from gateway.api.responses.catalog import catalog
+from gateway.api.responses.counting import input_tokens
 from gateway.api.responses.endpoint import responses
 from gateway.api.responses.request import ResponsesRequest
 from gateway.api.showing import show_prompt
@@ -39,12 +42,15 @@ ROUTES = {
     "/v1/chat/completions/render": Route(partial(show_prompt, ChatRequest)),
     "/v1/responses": Route(responses, generates=True),
     "/v1/responses/render": Route(partial(show_prompt, ResponsesRequest)),
+    "/v1/responses/input_tokens": Route(input_tokens),
     "/v1/messages": Route(messages, generates=True, error_body=messages_error),
     "/v1/messages/count_tokens": Route(count_tokens, error_body=messages_error),
     "/v1/messages/render": Route(partial(show_prompt, MessagesRequest), error_body=messages_error),
     "/v1/completions": Route(complete, generates=True),
     "/v1/models": Route(operations.list_models, GET),
     "/v1/models/{model}": Route(operations.get_model, GET),
+    "/codex/models": Route(catalog, GET),
+    "/v1/user/balance": Route(balance, GET),
     "/generate": Route(generate, ("POST", "PUT"), generates=True),
     "/abort_request": Route(control.abort_request),
     "/flush_cache": Route(control.flush_cache, ("GET", "POST")),

@@ -34,6 +34,7 @@ class _Model(Struct):
     id: str
     max_model_len: int
     owned_by: Literal["forebay"]
+    aliases: tuple[str, ...] = ()
 
 
 class _Models(Struct):
@@ -68,8 +69,9 @@ def ask(typed_url: str, typed_key: str) -> Gateway:
     url, key = root_url(typed_url), tidy_key(typed_key)
     # Until a scheduler is ready, the context length is the model's own and may be more than the engine holds.
     get_json(url, "/ready", key, _Ready)
-    model = get_json(url, "/v1/models", key, _Models).data[0]
-    return Gateway(url, key or NO_KEY, model.id, model.max_model_len)
+    model, *others = get_json(url, "/v1/models", key, _Models).data
+    aliases = tuple(alias for other in others for alias in other.aliases)
+    return Gateway(url, key or NO_KEY, model.id, model.max_model_len, aliases)
 
 
 def get_json(url: str, path: str, key: str, kind: type[T], max_bytes: int = MAX_ANSWER_BYTES) -> T:

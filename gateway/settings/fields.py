@@ -80,6 +80,9 @@ class GatewaySettings(SchedulerSettings, frozen=True, kw_only=True):
         Path | None, Meta(description="A TOML file of named keys, reloaded when it changes.")
     ] = None
     allow_open_access: Annotated[bool, Meta(description="Serve beyond loopback without a key.")] = False
+    allow_origin: Annotated[
+        tuple[str, ...], Meta(description="A web origin whose pages may call with a key; repeat it for more.")
+    ] = ()
 
     served_model_name: Annotated[str | None, Meta(description="The name listed. Default: --model.")] = None
     dialect: Annotated[
