@@ -1,19 +1,34 @@
-"""Sets of requests that are kept outside the project: agents' captures, and other servers' bug reports.
+"""Requests that are kept outside the project: those of agents and other clients, and of bug reports.
 
-REQUEST_SETS names a folder with `agents/*.json` and `edge-cases.jsonl`. Without it these tests are skipped.
+REQUEST_SETS names a folder with `agents/*.json`, `clients.jsonl` and `edge-cases.jsonl`. Without it these
+tests are skipped.
 """
 
 import json
 import os
 from pathlib import Path
 
+import httpx
 import pytest
+
+from loadtest.servers import serve
+from loadtest.v4_folder import v4_folder
 
 FOLDER = Path(os.environ.get("REQUEST_SETS", "/nonexistent"))
 CAPTURES = sorted(FOLDER.glob("agents/*.json"))
-EDGE_CASES = [
-    json.loads(line) for path in FOLDER.glob("edge-cases.jsonl") for line in path.read_text().splitlines()
-]
+
+
+def cases(name):
+    return [json.loads(line) for path in FOLDER.glob(name) for line in path.read_text().splitlines()]
+
+
+@pytest.fixture(scope="module")
+def v41_http():
+    with (
+        serve("--model", v4_folder("v41"), "--engine", "sim") as server,
+        httpx.Client(base_url=server.url, timeout=120) as client,
+    ):
+        yield client
 
 
 def replay(http, path, suffix=""):
@@ -29,13 +44,25 @@ def replay(http, path, suffix=""):
     )
 
 
-@pytest.mark.parametrize("case", EDGE_CASES, ids=lambda case: case["id"])
+@pytest.mark.parametrize("case", cases("edge-cases.jsonl"), ids=lambda case: case["id"])
 def test_edge_case_gets_its_answer(v4_http, case):
     response = v4_http.post(case["path"], content=case.get("raw_body") or json.dumps(case["body"]))
     assert response.status_code in case["expect"]["status"]
     if response.is_error:
         assert case["expect"].get("message_has", "") in response.json()["error"]["message"]
         assert len(response.content) < 500
+
+
+@pytest.mark.parametrize("case", cases("clients.jsonl"), ids=lambda case: case["id"])
+def test_other_clients_request_gets_its_answer(v41_http, case):
+    response, expect = v41_http.post(case["path"], json=case["body"]), case["expect"]
+    assert response.status_code in expect["status"]
+    if response.is_error:
+        assert expect.get("message_has", "") in response.json()["error"]["message"]
+    elif "prompt_has" in expect:
+        assert expect["prompt_has"] in response.json()["prompt"]
+    else:
+        assert expect.get("body_has", "") in response.text
 
 
 @pytest.mark.parametrize("path", CAPTURES, ids=lambda path: path.stem)

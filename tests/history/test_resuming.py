@@ -8,8 +8,10 @@ import pytest
 
 from gateway.history import cache
 from gateway.preprocess import resume
+from tests.api.test_request_sets import cases
 from tests.history.support import KINDS, Gateway
 from tests.prompt import conversations as make
+from tests.prompt.test_golden import CASES as GOLDEN
 
 
 @pytest.fixture(autouse=True)
@@ -100,3 +102,24 @@ async def test_appended_edited_truncated_forked_and_interleaved_histories(encode
         assert warm.history.used_bytes <= 400_000
         resumed += warm.record.resumed
     assert resumed > steps / 3
+
+
+def known_conversations():
+    for case in [*GOLDEN, *cases("clients.jsonl")]:
+        path = case["path"].removesuffix("/render")
+        if path in KINDS and isinstance(case["body"].get(KINDS[path].items_field), list):
+            yield pytest.param(case.get("dialect", "v41"), path, case["body"], id=case["id"])
+
+
+@pytest.mark.parametrize(("dialect", "path", "body"), list(known_conversations()))
+async def test_known_conversation_that_grows_item_by_item(encoder, dialect, path, body):
+    warm, cold = Gateway(encoder, dialect), Gateway(encoder, dialect, max_bytes=0)
+    name = KINDS[path].items_field
+    said = [{"role": "assistant", "content": "Yes."}, {"role": "user", "content": "Go on."}]
+    items = [*body[name], *said, *said]
+    for count in range(1, len(items) + 1):
+        grown = body | {name: items[:count]}
+        answer = await cold.send(grown, path)
+        assert await warm.send(grown, path) == answer, count
+    is_refused = isinstance(answer[0], type)
+    assert warm.record.resumed or is_refused
