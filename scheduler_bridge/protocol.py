@@ -29,6 +29,7 @@ VERSIONS = (1,)
 HEARTBEAT_S = 1.0
 SILENCE_LIMIT_S = 6.0
 MAX_REPORTED_ENDS = 64
+MAX_PROMPT_LOGPROBS = 2**19  # values in one request's `Output.prompt_logprobs`, alternatives included
 # The method and the argument of a cache query, as version 1 spells them.
 CACHE_QUERY: Final = "survey"
 CACHE_QUERY_ARGUMENT: Final = "trail"
@@ -42,7 +43,11 @@ PromptEnd: TypeAlias = tuple[int, int]  # a prompt's length, and a hash of its i
 # `thinking_budget`  enforces `Reasoning.budget`
 # `exact_resume`     carries constraints, budgets and penalties across `Submit.resumed` ids
 # `engine_metrics`   answers the call of that name
-Capability = Literal["engine_metrics", "constraints", "thinking_budget", "exact_resume"]
+# `prompt_logprobs`  answers `Sampling.prompt_logprobs_from`
+# `zero_tokens`      takes a `max_tokens` of 0: it prefills, and ends for "length" without an id
+Capability = Literal[
+    "engine_metrics", "constraints", "thinking_budget", "exact_resume", "prompt_logprobs", "zero_tokens"
+]
 Finish = Literal["stop", "length", "abort", "error"]
 
 
@@ -68,6 +73,8 @@ class Sampling(Data, frozen=True):
     ignore_eos: bool = False
     top_logprobs: int | None = None  # None: no logprobs. 0: only the chosen token's
     logprob_ids: tuple[int, ...] = ()  # also report these at each position; needs `top_logprobs`
+    # Also score the prompt's ids from this position on, which is 1 at least. It needs `top_logprobs`.
+    prompt_logprobs_from: int | None = None
 
 
 class Constraint(Data, frozen=True):
@@ -114,7 +121,7 @@ class EngineStats(Data, frozen=True):
 
 
 class Logprobs(Data, frozen=True):
-    """For one generated id, before the temperature. Values are finite."""
+    """For one id, given those before it, and before the temperature. Values are finite."""
 
     chosen: float
     top: list[tuple[int, float]] = []  # most likely first
@@ -131,6 +138,8 @@ class Output(Data, frozen=True):
     cached_tokens: Count | None = None  # in one output: the first, unless the engine tells it later
     logprobs: list[Logprobs] = []  # one for each of `ids`, if asked for
     error: str = ""  # with the finish "error"
+    # One for each prompt id from `prompt_logprobs_from` on, all beside the first new id or else the finish.
+    prompt_logprobs: list[Logprobs] = []
     engine_lives: bool = False  # the error is this request's own, so no other scheduler should try it
     invalid: bool = False  # the error is the engine's refusal of this request, which no retry would mend
 

@@ -16,7 +16,7 @@ MAX_BIASED_IDS = 1024
 GREEDY_BELOW = 1e-5
 TINY = 1e-6  # engines hold these numbers as float32, and divide by some
 
-Count = Annotated[int, Meta(ge=1)]
+Count = Annotated[int, Meta(ge=0)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 TopLogprobs = Annotated[int, Meta(ge=0, le=20)]
 Seed = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
@@ -72,11 +72,12 @@ def normalize(
 ) -> Sampling:
     """`room` is what the prompt leaves of the context. A `max_tokens` beyond it is clamped."""
     min_tokens = asked.min_tokens or 0
-    if asked.max_tokens and min_tokens > asked.max_tokens:
+    if asked.max_tokens is not None and min_tokens > asked.max_tokens:
         raise InvalidRequest(
             f"min_tokens: {excerpt(min_tokens)} is more than max_tokens, {excerpt(asked.max_tokens)}"
         )
-    max_tokens = min(asked.max_tokens or max(defaults.max_tokens or room, min_tokens), room)
+    default_max_tokens = max(defaults.max_tokens or room, min_tokens)
+    max_tokens = min(default_max_tokens if asked.max_tokens is None else asked.max_tokens, room)
     temperature = _stated(asked.temperature, defaults.temperature, 1.0)
     top_k = int(_stated(asked.top_k and min(asked.top_k, vocab_size), defaults.top_k, 0))
     for field, ids in (("stop_token_ids", asked.stop_token_ids), ("token_ids_logprob", logprob_ids)):

@@ -33,7 +33,7 @@ class RequestFields(SamplingFields, kw_only=True):
         "allowed_token_ids": "use logit_bias",
         "custom_logit_processor": "use logit_bias",
         "use_beam_search": "use n",
-        "prompt_logprobs": "logprobs cover the reply only",
+        "prompt_logprobs": "use /v1/completions or /generate",
         "lora_path": "the gateway serves one model",
     }
 

@@ -23,6 +23,8 @@ class Choice:
         self.ids: list[int] = []  # generated so far, with the one that ended the reply
         self.text_ids = 0  # how many of them were read as text
         self.logprobs: list[Logprobs] = []  # one for each of `ids`, if asked for
+        self.prompt_logprobs_from: int | None = None  # as asked, even if no id is that far into the prompt
+        self.prompt_logprobs: list[Logprobs] = []
         self.cached_tokens = 0
         self.finish: Literal["stop", "length", "abort"] | None = None
         self.matched: str | int | None = None  # the stop string or id
@@ -58,6 +60,7 @@ class Choice:
         for output in outputs:
             new_ids += output.ids
             self.logprobs += output.logprobs
+            self.prompt_logprobs = output.prompt_logprobs or self.prompt_logprobs
             if output.cached_tokens and not self.ids and "empty_turn" not in self.repairs:
                 self.cached_tokens = min(output.cached_tokens, len(self.prompt_ids))
         self.ids += new_ids

@@ -70,7 +70,8 @@ class GeneratedResponse:
                 if choice.finish:
                     generation.finished(choice)
         size = sum(
-            len(each.ids) * BYTES_PER_TOKEN + len(each.logprobs) * BYTES_PER_LOGPROB
+            len(each.ids) * BYTES_PER_TOKEN
+            + (len(each.logprobs) + len(each.prompt_logprobs)) * BYTES_PER_LOGPROB
             for each in generation.choices
         )
         await BufferedResponse(await by_size(size, lambda: to_json(self._writer.whole())))(exchange)

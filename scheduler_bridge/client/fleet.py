@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from scheduler_bridge import curve
 from scheduler_bridge.addresses import check_address
+from scheduler_bridge.capabilities import needed_capabilities, why_incapable
 from scheduler_bridge.capacity import why_full
 from scheduler_bridge.client.errors import Lost, NotAccepted
 from scheduler_bridge.client.link import Link
@@ -115,12 +116,9 @@ class Fleet:
             for link in self.ready
             if link.welcome and len(ids) <= link.welcome.info.max_prompt_tokens and suits(link)
         ]
-        # Keep to the schedulers that have the capabilities it needs. If none has, even among those that
-        # are down, offer it anyway: the scheduler's refusal names what is missing.
-        if (request.constraint or request.reasoning) and any(
-            _has_capabilities(link, request) for link in self.links
-        ):
-            fitting = [link for link in fitting if _has_capabilities(link, request)]
+        if needed_capabilities(request):
+            capable = self._capable_links(request)
+            fitting = [link for link in fitting if link in capable]
         links = self.with_room(request.owner, len(ids), fitting)
         refusal = None
         routes = await self.router.routes(links, request, ids, conversation)
@@ -161,19 +159,21 @@ class Fleet:
                 "unavailable", f"a scheduler did not answer within {CALL_TIMEOUT_S} s"
             ) from None
 
+    def _capable_links(self, request: Submit) -> list[Link]:
+        """Those that can serve a request, up or down. If none can, it is refused here and not offered,
+        because an older scheduler would ignore what it does not know."""
+        problems = {link: why_incapable(request, link.last_info) for link in self.links if link.last_info}
+        capable = [link for link, problem in problems.items() if problem is None]
+        if self.ready and not capable:
+            raise NotAccepted("invalid", str(problems[self.ready[0]]))
+        return capable
+
     def _refresh_ready(self) -> None:
         self.ready = [link for link in self.links if link.ready]
         if self.ready:
             infos = [link.last_info for link in self.links if link.last_info]
             self.info = max(infos, key=lambda info: info.max_prompt_tokens)
             self.became_ready.set()
-
-
-def _has_capabilities(link: Link, request: Submit) -> bool:
-    needs = {"constraints"} if request.constraint else set()
-    if request.reasoning and request.reasoning.budget is not None:
-        needs.add("thinking_budget")
-    return link.last_info is not None and needs <= link.last_info.capabilities
 
 
 def _fit(request: Submit, room: int) -> Submit:

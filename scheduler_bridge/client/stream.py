@@ -31,6 +31,8 @@ def remainder(request: Submit, generated: Sequence[int]) -> Submit:
     sampling = replace(
         sampling, max_tokens=sampling.max_tokens - done, min_tokens=max(0, sampling.min_tokens - done)
     )
+    if done:  # the prompt's logprobs came with the first id
+        sampling = replace(sampling, prompt_logprobs_from=None)
     return replace(request, sampling=sampling, reasoning=reasoning, resumed=done, buffer_number=None)
 
 

@@ -18,7 +18,7 @@ def nested(depth):
 
 
 BAD_SAMPLING = [
-    ({"max_tokens": 0}, "max_tokens"),
+    ({"max_tokens": -1}, "max_tokens"),
     ({"min_tokens": 9, "max_tokens": 8}, "min_tokens"),
     ({"min_tokens": -1}, "min_tokens"),
     ({"temperature": -0.1}, "temperature"),
@@ -74,7 +74,7 @@ BAD_REQUESTS = [
     (COMPLETIONS, {"bad_words": ["a"]}, "bad_words"),
     (COMPLETIONS, {"thinking_budget": 0}, "thinking_budget"),
     (COMPLETIONS, {"suffix": "end"}, "suffix"),
-    (COMPLETIONS, {"echo": True, "logprobs": 0}, "echo"),
+    (COMPLETIONS, {"prompt_logprobs": 21}, "prompt_logprobs"),
     (GENERATE, {"text": None}, "input_ids"),
     (GENERATE, {"input_ids": [5]}, "input_ids"),
     (GENERATE, {"text": None, "input_ids": [5, 10**30]}, "input_ids[1]"),
@@ -82,7 +82,7 @@ BAD_REQUESTS = [
     (GENERATE, {"return_logprob": True, "token_ids_logprob": [VOCAB]}, "token_ids_logprob[0]"),
     (GENERATE, {"return_logprob": True, "token_ids_logprob": [[5]]}, "token_ids_logprob"),
     (GENERATE, {"return_logprob": True, "token_ids_logprob": [5] * 257}, "token_ids_logprob"),
-    (GENERATE, {"return_logprob": True, "logprob_start_len": 0}, "logprob_start_len"),
+    (GENERATE, {"return_logprob": True, "logprob_start_len": -2}, "logprob_start_len"),
     (GENERATE, {"top_logprobs_num": 21}, "top_logprobs_num"),
     (GENERATE, {"text": ["a", "b"], "rid": ["x"]}, "rid"),
     (GENERATE, {"text": ["a", "b"], "rid": ["x", "x"]}, "rid"),

@@ -131,3 +131,12 @@ def test_a_growing_conversation_sends_only_its_new_ids_across_versions(mixed):
         assert submit["omitted"] > 0.9 * before.prompt_tokens
         # `sim` finds the earlier turn in its cache only if the omitted ids were put back rightly.
         assert usage.prompt_tokens_details.cached_tokens > 0.9 * before.prompt_tokens
+
+
+@pytest.mark.parametrize("fields", [{"echo": True, "logprobs": 1}, {"max_tokens": 0}])
+def test_what_a_released_scheduler_cannot_do_is_refused_and_never_sent(mixed, fields):
+    client, headers = mixed
+    headers.clear()
+    with pytest.raises(openai.BadRequestError):
+        client.completions.create(model="v4", prompt="One two three", **fields)
+    assert not any(header["type"] == "submit" for header in headers)

@@ -128,7 +128,7 @@ def test_a_reply_may_fill_the_whole_cache_and_ends_at_the_context(llama_folder):
         ([], {}),
         ([VOCAB_SIZE], {}),
         ([5] * 2048, {}),
-        ([5], {"max_tokens": 0}),
+        ([5], {"max_tokens": -1}),
         ([5], {"logit_bias": {VOCAB_SIZE: 1.0}}),
         ([5], {"logit_bias": {7: float("nan")}}),
         ([5], {"top_logprobs": 1, "logprob_ids": (-1,)}),

@@ -7,7 +7,7 @@ import jsonschema
 import openai
 import pytest
 
-from tests.conformance.deployment import ENGINES, deploy, wait_until_gone
+from tests.conformance.deployment import ENGINES, deploy, prompt, wait_until_gone
 from tests.conformance.models import small_model
 from tests.conformance.schemas import WEATHER, reply_format, tools, valid_calls
 
@@ -16,6 +16,8 @@ COUNTING = [33, 28, 216, 34, 28, 216, 35, 28]  # "1, 2, 3,"
 # From transformers' own forward pass in float32.
 COUNTING_GOES_ON = [216, 36, 28, 216, 37, 28, 216, 38]
 FIRST_LOGPROB = -0.0469
+# Of each id of COUNTING after the first.
+COUNTING_LOGPROBS = [-3.0524, -0.8886, -1.5484, -1.1372, -0.0542, -0.3629, -0.191]
 
 
 @pytest.fixture(scope="module", params=ENGINES)
@@ -101,6 +103,68 @@ def test_logprobs_stay_finite_under_a_constraint(small):
     values = [other.logprob for token in reply.choices[0].logprobs.content for other in token.top_logprobs]
     assert len(values) == 40
     assert all(map(math.isfinite, values))
+
+
+def scored(small, ids, start, sampling=None, **fields):
+    if "prompt_logprobs" not in small.report()["capabilities"]:
+        pytest.skip(f"{small.engine} does not announce prompt logprobs")
+    sampling = {"max_new_tokens": 1} | (sampling or {})
+    return small.generate(ids, sampling, return_logprob=True, logprob_start_len=start, **fields)["meta_info"]
+
+
+def only_with_zero_tokens(small):
+    if "zero_tokens" not in small.report()["capabilities"]:
+        pytest.skip(f"{small.engine} does not announce zero new tokens")
+
+
+@pytest.mark.parametrize("start", [0, 3, 6, 7])
+def test_prompt_logprobs_are_the_models_own_at_any_temperature(small, start):
+    small.only_with_a_model()
+    meta = scored(small, COUNTING, start, {"temperature": 0.5, "max_new_tokens": 2})
+    values, ids, _ = zip(*meta["input_token_logprobs"], strict=True)
+    assert list(ids) == COUNTING[start:]
+    assert values[0] is None
+    assert list(values[1:]) == pytest.approx(COUNTING_LOGPROBS[start:], abs=2e-3)
+    assert len(meta["output_token_logprobs"]) == 2
+
+
+def test_each_prompt_id_has_the_likeliest_others_and_the_named_ones(small):
+    meta = scored(small, COUNTING, 2, top_logprobs_num=3, token_ids_logprob=[28, 7])
+    keys = ("input_token_logprobs", "input_top_logprobs", "input_token_ids_logprobs")
+    first, *rest = zip(*(meta[key] for key in keys), strict=True)
+    assert first == ([None, COUNTING[2], None], None, None)
+    for chosen, top, named in rest:
+        assert len(top) == 3 and 0 >= top[0][0] >= top[1][0] >= top[2][0]
+        assert top[0][0] >= chosen[0] - 1e-6
+        assert [token for _, token, _ in named] == [28, 7]
+    chosen, _, named = rest[-1]
+    assert named[0][0] == pytest.approx(chosen[0], abs=1e-5)
+
+
+def test_prompt_logprobs_are_the_same_when_the_prefix_is_cached(small):
+    ids = prompt(300, seed=14)  # more than one chunk
+    cold, again, tail = (
+        [each[0] for each in scored(small, ids, start)["input_token_logprobs"]] for start in (0, 0, 270)
+    )
+    assert len(cold) == len(ids)
+    assert again[1:] == pytest.approx(cold[1:], abs=5e-3)
+    assert tail[1:] == pytest.approx(cold[271:], abs=5e-3)
+
+
+def test_zero_new_tokens_fill_the_prefix_cache(small):
+    only_with_zero_tokens(small)
+    ids = prompt(160, seed=15)
+    reply = small.generate(ids, {"max_new_tokens": 0})
+    assert (reply["text"], reply["output_ids"], reply["meta_info"]["completion_tokens"]) == ("", [], 0)
+    assert reply["meta_info"]["finish_reason"] == {"type": "length", "length": 0}
+    assert small.generate(ids, {"max_new_tokens": 0})["meta_info"]["cached_tokens"] >= 128
+    small.wait_for_load(running=0)
+
+
+def test_a_prompt_is_scored_without_a_new_token(small):
+    only_with_zero_tokens(small)
+    meta = scored(small, COUNTING, 0, {"max_new_tokens": 0})
+    assert (len(meta["input_token_logprobs"]), meta["output_token_logprobs"]) == (len(COUNTING), [])
 
 
 def test_a_json_object_is_json(small):

@@ -15,6 +15,7 @@ from gateway.admission.sampling import (
     Seed,
     TopLogprobs,
 )
+from gateway.api.prompt_logprobs import check_prompt_logprob_count
 from gateway.api.raw_constraints import schema_constraint, tag_constraint
 from gateway.api.token_lists import Prompts
 from gateway.errors import InvalidRequest, UnsupportedField
@@ -23,6 +24,8 @@ from scheduler_bridge.client.fleet import new_wire_id
 from scheduler_bridge.protocol import Constraint, Ids
 
 T = TypeVar("T")
+
+StartLength = Annotated[int, Meta(ge=-1)]  # -1: no logprobs of the prompt
 
 MAX_LOGPROB_IDS = 256
 _PER_PROMPT = (
@@ -59,7 +62,7 @@ class SamplingParams(SamplingFields, kw_only=True):
             raise UnsupportedField("sampling_params.beam_width", "use n")
         unset = isinstance(self.max_new_tokens, msgspec.UnsetType)
         min_tokens = self.min_new_tokens or self.min_tokens
-        default = self.max_tokens or max(default_max_tokens, min_tokens or 0)
+        default = max(default_max_tokens, min_tokens or 0) if self.max_tokens is None else self.max_tokens
         return msgspec.structs.replace(
             self,
             max_tokens=default if unset else self.max_new_tokens,
@@ -120,7 +123,7 @@ class GenerateRequest(RefusedFields, kw_only=True):
     rid: Label | list[Label] | None = None
     stream: bool | None = None
     return_logprob: bool | list[bool] | None = None
-    logprob_start_len: int | list[int | None] | None = None
+    logprob_start_len: StartLength | list[StartLength | None] | None = None
     top_logprobs_num: TopLogprobs | list[TopLogprobs] | None = None
     token_ids_logprob: list[int | list[int] | None] | None = None
     return_text_in_logprobs: bool | None = None
@@ -176,8 +179,8 @@ class GenerateRequest(RefusedFields, kw_only=True):
             strict=True,
         ):
             params = params or SamplingParams()
-            if scored and scored_from is not None and not (scored_from == -1 or scored_from >= len(ids)):
-                raise InvalidRequest("logprob_start_len: must be -1; logprobs cover the reply only")
+            # SGLang lists the token at `logprob_start_len` without a logprob, and scores those after it.
+            scores_prompt = scored and scored_from is not None and 0 <= scored_from < len(ids)
             fields = params.fields(
                 default_max_tokens, (top or 0) if scored else None, self.max_thinking_tokens
             )
@@ -191,11 +194,13 @@ class GenerateRequest(RefusedFields, kw_only=True):
                 in_reasoning=bool(self.require_reasoning),
                 skip_special_tokens=params.skip_special_tokens is not False,
                 logprob_ids=logprob_ids,
+                prompt_logprobs_from=scored_from + 1 if scores_prompt else None,
                 label=rid or new_wire_id(),  # the reply shows it, so that any request can be aborted
                 priority=self.priority,
                 cache_salt=repr((salt, key)) if key else salt,
             )
             requests.append(prompt_request)
+        check_prompt_logprob_count(requests, "logprob_start_len", stream=bool(self.stream))
         return requests
 
 

@@ -2,6 +2,7 @@
 
 import time
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec import Raw
@@ -31,6 +32,7 @@ class GenerateWriter:
         self._sent_ids = [0] * len(generation.choices)
         # Each position's logprobs as JSON, written once however many chunks repeat them.
         self._scores: list[defaultdict[str, list[bytes]]] = [defaultdict(list) for _ in generation.choices]
+        self._prompt_scores: dict[int, dict[str, Raw]] = {}  # by choice, and also written once
 
     def open(self) -> bytes:
         return b""
@@ -72,8 +74,24 @@ class GenerateWriter:
         if choice.finish:
             meta["e2e_latency"] = time.monotonic() - self._started_at
         if sampling.top_logprobs is not None:
-            meta |= {"input_token_logprobs": [], **self._logprobs(choice)}
+            meta |= self._prompt_logprobs(choice) | self._logprobs(choice)
         return {"text": text, "output_ids": choice.ids, "meta_info": meta}
+
+    def _prompt_logprobs(self, choice: Choice) -> dict[str, Raw]:
+        if choice.index not in self._prompt_scores:
+            sampling, scores = choice.request.sampling, choice.prompt_logprobs
+            columns: dict[str, list[Any]] = {"input_token_logprobs": []}
+            if (scored_from := choice.prompt_logprobs_from) is not None:
+                first, *ids = choice.prompt_ids[scored_from - 1 :].tolist()
+                chosen = [(token, each.chosen) for token, each in zip(ids, scores, strict=False)]
+                columns["input_token_logprobs"] = self._scored([(first, None), *chosen])
+                if sampling.top_logprobs:
+                    columns["input_top_logprobs"] = [None, *(self._scored(each.top) for each in scores)]
+                if sampling.logprob_ids:
+                    requested = (self._scored(each.requested) for each in scores)
+                    columns["input_token_ids_logprobs"] = [None, *requested]
+            self._prompt_scores[choice.index] = {name: Raw(to_json(each)) for name, each in columns.items()}
+        return self._prompt_scores[choice.index]
 
     def _logprobs(self, choice: Choice) -> dict[str, Raw]:
         sampling, written = choice.request.sampling, self._scores[choice.index]
@@ -89,7 +107,9 @@ class GenerateWriter:
                 requested.append(to_json(self._scored(scores.requested)))
         return {name: Raw(b"[%b]" % b",".join(positions)) for name, positions in written.items()}
 
-    def _scored(self, pairs: list[tuple[int, float]]) -> list[tuple[float, int, str | None]]:
+    def _scored(
+        self, pairs: Sequence[tuple[int, float | None]]
+    ) -> list[tuple[float | None, int, str | None]]:
         words = self._vocabulary
         return [
             (logprob, token, words.token_bytes(token).decode(errors="replace") if words else None)

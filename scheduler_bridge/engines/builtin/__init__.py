@@ -14,7 +14,7 @@ from scheduler_bridge.model_files import fetch
 from scheduler_bridge.protocol import EngineInfo
 from scheduler_bridge.settings import SchedulerSettings
 
-CAPABILITIES = frozenset({"constraints", "thinking_budget", "exact_resume"})
+CAPABILITIES = frozenset({"constraints", "thinking_budget", "exact_resume", "prompt_logprobs", "zero_tokens"})
 TYPICAL_REQUEST_TOKENS = 32768
 
 

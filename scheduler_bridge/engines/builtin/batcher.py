@@ -7,6 +7,9 @@ from scheduler_bridge.engines.builtin.model import Capacity, Chunk
 from scheduler_bridge.engines.builtin.prefixes import PrefixCache
 from scheduler_bridge.engines.builtin.sequence import TokenSequence
 
+# A row of logits is as wide as the vocabulary: 256 of DeepSeek's take 132 MB.
+MAX_SCORED_ROWS = 256
+
 
 class Batcher:
     """Decides which sequences run in each step, and preempts some when the cache is full."""
@@ -32,17 +35,21 @@ class Batcher:
 
         chunks = {}
         budget = max(self._capacity.step_tokens - sum(each.decoding for each in self._sequences), 1)
+        spare_rows = MAX_SCORED_ROWS  # of logits, beyond the one that each chunk has
         blocked = False  # nobody overtakes a waiting request, or a long prompt would wait for ever
         for sequence in self._sequences:
             if sequence.slot is None and budget:
                 blocked = blocked or not self._admit(sequence)
             if sequence.slot is None or not (budget or sequence.decoding):
                 continue
-            start, end = sequence.computed, sequence.length
+            start, end, rows = sequence.computed, sequence.length, 1
             if not sequence.decoding:
-                end = min(start + budget, self._cache.chunk_limit(sequence))
+                logits_from = sequence.logits_from
+                end = min(start + budget, self._cache.chunk_limit(sequence), logits_from + 1 + spare_rows)
+                rows = max(1, end - logits_from)
+                spare_rows -= rows - 1
                 budget -= end - start
-            chunks[sequence] = Chunk(sequence.slot, start, sequence.ids[start:end], sequence.pages)
+            chunks[sequence] = Chunk(sequence.slot, start, sequence.ids[start:end], sequence.pages, rows)
         return chunks
 
     def _admit(self, sequence: TokenSequence) -> bool:

@@ -17,7 +17,7 @@ from scheduler_bridge.engines.builtin.sampling import Sampler
 from scheduler_bridge.engines.builtin.sequence import TokenSequence
 from scheduler_bridge.engines.interface import Cancel, Channel, Flush, Start, Stop
 from scheduler_bridge.model_files import ModelFiles
-from scheduler_bridge.protocol import Constraint, EngineInfo, EngineStats, Finish, Output, Submit
+from scheduler_bridge.protocol import Constraint, EngineInfo, EngineStats, Finish, Logprobs, Output, Submit
 
 log = logging.getLogger(__name__)
 
@@ -99,8 +99,8 @@ class BuiltinEngine:
         sampling, info = start.request.sampling, self.info
         if not 0 < len(start.ids) <= info.max_prompt_tokens:
             raise ValueError(f"the prompt has {len(start.ids)} tokens; send 1 to {info.max_prompt_tokens}")
-        if sampling.max_tokens < 1:
-            raise ValueError(f"max_tokens is {sampling.max_tokens}; the least is 1")
+        if sampling.max_tokens < 0:
+            raise ValueError(f"max_tokens is {sampling.max_tokens}; the least is 0")
         for each in (int(start.ids.max()), *sampling.logit_bias, *sampling.logprob_ids):
             if not 0 <= each < info.vocab_size:
                 raise ValueError(f"the request names id {each}; ids run from 0 to {info.vocab_size - 1}")
@@ -120,11 +120,33 @@ class BuiltinEngine:
             self._graph_steps += step.graph
             self._eager_steps += not step.graph
         due = []
-        for (sequence, chunk), logits in zip(plan.items(), step.logits, strict=True):
+        by_chunk = step.logits.split_with_sizes([chunk.logit_rows for chunk in plan.values()])
+        for (sequence, chunk), logits in zip(plan.items(), by_chunk, strict=True):
+            reply = self._replies[sequence.id]
             self._cache.advance(sequence, chunk.slot, chunk.end)
-            if chunk.end == sequence.length:
-                due.append((self._replies[sequence.id], logits))
+            if not self._score_prompt(reply, logits) or chunk.end < sequence.length:
+                continue
+            if sequence.length < sequence.max_length:
+                due.append((reply, logits[-1]))
+            else:
+                self._report(sequence, [], "length", [])
         self._sample(due)
+
+    def _score_prompt(self, reply: Reply, logits: Tensor) -> bool:
+        """Keep the logprobs of the prompt ids that these logits predict. False if the request has failed."""
+        sequence = reply.sequence
+        tokens = sequence.ids[sequence.logits_from + 1 : min(sequence.computed + 1, sequence.prompt_length)]
+        if not len(tokens):
+            return True
+        try:
+            scores = reply.sampler.logprobs(logits[: len(tokens)], tokens.tolist())
+            if not all(math.isfinite(each.chosen) for each in scores):
+                raise ValueError("the prompt's logits are not finite")
+        except REQUEST_FAULTS as error:
+            self._fail(sequence.id, str(error))
+            return False
+        sequence.prompt_logprobs += scores
+        return True
 
     def _sample(self, due: list[tuple[Reply, Tensor]]) -> None:
         scored, scores = [], []
@@ -151,7 +173,6 @@ class BuiltinEngine:
 
     def _emit(self, reply: Reply, token: int, logits: Tensor) -> None:
         sequence = reply.sequence
-        cached_tokens = sequence.cached_tokens if sequence.length == sequence.prompt_length else None
         sequence.append(token)
         reply.sampler.take(token)
         finish: Finish | None = None
@@ -159,8 +180,16 @@ class BuiltinEngine:
             finish = "stop"
         elif sequence.length == sequence.max_length:
             finish = "length"
-        logprobs = reply.sampler.logprobs(logits, token)
-        self._outputs.append(Output(sequence.id, [token], finish, cached_tokens, logprobs))
+        self._report(sequence, [token], finish, reply.sampler.logprobs(logits[None], [token]))
+
+    def _report(
+        self, sequence: TokenSequence, ids: list[int], finish: Finish | None, logprobs: list[Logprobs]
+    ) -> None:
+        is_first = sequence.length - len(ids) == sequence.prompt_length
+        cached_tokens, scores = (sequence.cached_tokens, sequence.prompt_logprobs) if is_first else (None, [])
+        self._outputs.append(
+            Output(sequence.id, ids, finish, cached_tokens, logprobs, prompt_logprobs=scores)
+        )
         if finish:
             self._drop(sequence.id)
 

@@ -6,8 +6,10 @@ decides who holds which page; the model only reads and writes them.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from scheduler_bridge.protocol import Ids
@@ -34,14 +36,22 @@ class Chunk:
     start: int
     ids: Ids
     pages: Sequence[int]  # from position 0 to `end` at least
+    logit_rows: int = 1  # how many of its last ids need the logits that follow them
 
     @property
     def end(self) -> int:
         return self.start + len(self.ids)
 
 
+def logit_rows(chunks: Sequence[Chunk]) -> Tensor:
+    """Which of a step's tokens need logits."""
+    ends = accumulate(len(chunk.ids) for chunk in chunks)
+    spans = (range(end - chunk.logit_rows, end) for chunk, end in zip(chunks, ends, strict=True))
+    return torch.tensor([row for span in spans for row in span])
+
+
 class Step(NamedTuple):
-    logits: Tensor  # [chunks, vocabulary] float32, after each chunk's last id
+    logits: Tensor  # [rows, vocabulary] float32: each chunk's `logit_rows`, in order
     graph: bool
 
 

@@ -24,8 +24,8 @@ class PrefixCache:
     def admit(self, sequence: TokenSequence, slot: int, spare_pages: int) -> bool:
         """Give a sequence its cached prefix and pages for its other ids, if `spare_pages` are then left."""
         size = self._page_tokens
-        # The last id is always computed, because its logits are needed.
-        names = sequence.page_names(size)[: (sequence.length - 1) // size]
+        # Pages hold no logits, so an id whose logits are needed is always computed.
+        names = sequence.page_names(size)[: sequence.logits_from // size]
         pages = self._pool.find(names)
         known = len(pages)
         while self._snapshots and pages and names[len(pages) - 1] not in self._snapshot_at:

@@ -55,16 +55,19 @@ class Sampler:
         if self._generated is not None:
             self._generated[token] += 1
 
-    def logprobs(self, logits: Tensor, token: int) -> list[Logprobs]:
-        """One entry if the request asked for them."""
+    def logprobs(self, logits: Tensor, tokens: list[int]) -> list[Logprobs]:
+        """An entry for each token, from its row of `logits`, if the request asked for them."""
         top_count, wanted = self._sampling.top_logprobs, self._sampling.logprob_ids
         if top_count is None:
             return []
-        logprobs = logits.log_softmax(0).clamp(min=LOWEST_LOGPROB)
-        top = logprobs.topk(min(top_count, len(logprobs)))
-        chosen, *requested = logprobs[[token, *wanted]].tolist()
-        best = zip(top.indices.tolist(), top.values.tolist(), strict=True)
-        return [Logprobs(chosen, list(best), list(zip(wanted, requested, strict=True)))]
+        logprobs = logits.log_softmax(1).clamp_(min=LOWEST_LOGPROB)
+        top = logprobs.topk(min(top_count, logprobs.shape[1]))
+        named = logprobs.gather(1, torch.tensor([[token, *wanted] for token in tokens], device=logits.device))
+        rows = zip(named.tolist(), top.indices.tolist(), top.values.tolist(), strict=True)
+        return [
+            Logprobs(chosen, list(zip(ids, values, strict=True)), list(zip(wanted, requested, strict=True)))
+            for (chosen, *requested), ids, values in rows
+        ]
 
     def _penalize(self, scores: Tensor) -> Tensor:
         sampling = self._sampling

@@ -4,7 +4,7 @@ from hashlib import blake2b
 
 import numpy as np
 
-from scheduler_bridge.protocol import ID_DTYPE, Ids, Submit
+from scheduler_bridge.protocol import ID_DTYPE, Ids, Logprobs, Submit
 
 
 class TokenSequence:
@@ -19,6 +19,8 @@ class TokenSequence:
         self.ids = np.empty(self.max_length, ID_DTYPE)
         self.ids[: len(prompt)] = prompt
         self.cached_tokens: int | None = None  # set when it first runs
+        self._scored_from = request.sampling.prompt_logprobs_from or len(prompt)
+        self.prompt_logprobs: list[Logprobs] = []  # so far; they outlast a preemption
 
         self.slot: int | None = None  # None while it waits
         self.pages: list[int] = []
@@ -31,6 +33,12 @@ class TokenSequence:
     @property
     def decoding(self) -> bool:
         return self.length > self.prompt_length and self.computed == self.length - 1
+
+    @property
+    def logits_from(self) -> int:
+        """The first position whose logits are still needed: to score the next prompt id, or to sample."""
+        unscored = self._scored_from + len(self.prompt_logprobs)
+        return (unscored if unscored < self.prompt_length else self.length) - 1
 
     def append(self, token: int) -> None:
         self.ids[self.length] = token

@@ -13,6 +13,7 @@ from scheduler_bridge.protocol import (
     EngineInfo,
     EngineStats,
     Finish,
+    Ids,
     Logprobs,
     Output,
     Sampling,
@@ -20,6 +21,7 @@ from scheduler_bridge.protocol import (
 )
 from scheduler_bridge.settings import SchedulerSettings
 
+CAPABILITIES = frozenset({"constraints", "thinking_budget", "exact_resume", "prompt_logprobs", "zero_tokens"})
 DEFAULT_CACHE_TOKENS = 32 * 2**20
 DEFAULT_CHUNK_TOKENS = 8192
 
@@ -30,6 +32,7 @@ class _Request:
     reply: Iterator[int]
     cached_tokens: int
     to_prefill: int
+    prompt_logprobs: list[Logprobs]  # until the first output takes them
     generated: int = 0
 
 
@@ -46,7 +49,7 @@ class Sim:
             max_prompt_tokens=context_length - 1,
             vocab_size=files.vocab_size,
             graph_max_context=settings.cuda_graph_prefill_max_context,
-            capabilities=frozenset({"constraints", "thinking_budget", "exact_resume"}),
+            capabilities=CAPABILITIES,
         )
         self._settings = settings
         self._eos_ids = files.eos_ids
@@ -66,11 +69,7 @@ class Sim:
             for command in channel.receive(0 if self._requests else None):
                 match command:
                     case Start(request, ids):
-                        cached = self._cache.visit(ids, request.cache_salt)
-                        reply = self._replies.reply_to(ids, request.resumed)
-                        self._requests[request.id] = _Request(
-                            request.sampling, reply, cached, len(ids) - cached
-                        )
+                        self._start(request, ids)
                     case Cancel(request_id):
                         self._requests.pop(request_id, None)
                     case Flush(done):
@@ -84,6 +83,15 @@ class Sim:
                 ready = [pair for pair in self._requests.items() if not pair[1].to_prefill]
                 channel.send([self._decode(request_id, request) for request_id, request in ready])
 
+    def _start(self, request: Submit, ids: Ids) -> None:
+        sampling, cached = request.sampling, self._cache.visit(ids, request.cache_salt)
+        scores = []
+        if (first := sampling.prompt_logprobs_from) is not None:
+            cached = min(cached, first - 1)
+            scores = [self._logprobs(token, sampling) for token in ids[first:].tolist()]
+        reply = self._replies.reply_to(ids, request.resumed)
+        self._requests[request.id] = _Request(sampling, reply, cached, len(ids) - cached, scores)
+
     def _prefill(self) -> float:
         """Advance the oldest prompts by one chunk, and return what that costs in seconds."""
         speed = self._settings.sim_prefill_tokens_per_s
@@ -96,7 +104,11 @@ class Sim:
         return done / speed if speed else 0.0
 
     def _decode(self, request_id: str, request: _Request) -> Output:
-        sampling, token = request.sampling, next(request.reply)
+        sampling, scores = request.sampling, request.prompt_logprobs
+        if not sampling.max_tokens:
+            del self._requests[request_id]
+            return Output(request_id, [], "length", request.cached_tokens, prompt_logprobs=scores)
+        token, request.prompt_logprobs = next(request.reply), []
         request.generated += 1
         stops = token in sampling.stop_ids or (token in self._eos_ids and not sampling.ignore_eos)
         finish: Finish | None = None
@@ -108,7 +120,7 @@ class Sim:
             del self._requests[request_id]
         cached = request.cached_tokens if request.generated == 1 else None
         logprobs = [] if sampling.top_logprobs is None else [self._logprobs(token, sampling)]
-        return Output(request_id, [token], finish, cached, logprobs)
+        return Output(request_id, [token], finish, cached, logprobs, prompt_logprobs=scores)
 
     def _logprobs(self, token: int, sampling: Sampling) -> Logprobs:
         """Made up: the chosen id has half the probability, and each id after it half of what is left."""

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from scheduler_bridge.engines.builtin.causal.attention import LayerCache, PackedStep, current_step
-from scheduler_bridge.engines.builtin.model import Capacity, Chunk, Step
+from scheduler_bridge.engines.builtin.model import Capacity, Chunk, Step, logit_rows
 
 
 class CausalModel:
@@ -23,11 +23,11 @@ class CausalModel:
         ids = np.concatenate([chunk.ids for chunk in chunks])
         positions = np.concatenate([np.arange(chunk.start, chunk.end) for chunk in chunks])
         packed = torch.from_numpy(np.stack([ids, positions])).to(device)
-        last_rows = torch.from_numpy(np.cumsum([len(chunk.ids) for chunk in chunks]) - 1).to(device)
+        rows = logit_rows(chunks).to(device)
         token = current_step.set(PackedStep(chunks, self.layers, self.capacity.pages, device))
         try:
             output = self._network(
-                input_ids=packed[:1], position_ids=packed[1:], use_cache=False, logits_to_keep=last_rows
+                input_ids=packed[:1], position_ids=packed[1:], use_cache=False, logits_to_keep=rows
             )
         finally:
             current_step.reset(token)

@@ -5,12 +5,11 @@ import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from scheduler_bridge.engines.builtin.model import Chunk, Graphs, Step
+from scheduler_bridge.engines.builtin.model import Chunk, Graphs, Step, logit_rows
 from scheduler_bridge.engines.builtin.v4.batch import Layout
 from scheduler_bridge.engines.builtin.v4.cache import Cache
 from scheduler_bridge.engines.builtin.v4.indexer import Indexer
@@ -70,11 +69,9 @@ class Runner:
 
     def step(self, chunks: Sequence[Chunk]) -> Step:
         # Copied before the step is queued, because the copy waits for the device.
-        last_rows = torch.from_numpy(np.cumsum([len(chunk.ids) for chunk in chunks]) - 1).to(
-            self._hidden.device
-        )
+        rows = logit_rows(chunks).to(self._hidden.device)
         hidden, graph = self.hidden(chunks)
-        return Step(self._weights.linear("lm_head", hidden[last_rows]).float(), graph)
+        return Step(self._weights.linear("lm_head", hidden[rows]).float(), graph)
 
     def hidden(self, chunks: Sequence[Chunk]) -> tuple[Tensor, bool]:
         """[tokens, hidden] in chunk order, which the next step may overwrite; and whether a graph ran."""
