@@ -12,6 +12,10 @@ from gateway.errors import InvalidRequest
 T = TypeVar("T")
 JsonBytes = bytes | bytearray | memoryview | msgspec.Raw
 
+MENDED_BYTES = 64 * 1024  # at a time: the regex holds the GIL, and keeps an object for each match
+ESCAPE_BYTES = len(rb"\ud800")
+
+_HIGH_SURROGATE = re.compile(rb"\\ud[89ab][\da-f]{2}", re.IGNORECASE)
 _LONE_SURROGATE = re.compile(
     rb"\\ud(?:[89ab][\da-f]{2}(?!\\ud[c-f])|(?<!\\ud[89ab][\da-f]{2}\\ud)[c-f][\da-f]{2})", re.IGNORECASE
 )
@@ -42,15 +46,29 @@ def decode_body(decoder: Callable[[JsonBytes], T], body: bytes) -> tuple[T, byte
     try:
         return decode(decoder, body), body
     except InvalidRequest:
-        mended = mend_surrogates(body)
-        if mended == body:
+        if (mended := mend_surrogates(body)) == body:
             raise
     return decode(decoder, mended), mended
 
 
 def mend_surrogates(json: bytes) -> bytes:
     """Half an emoji, cut by some tool long ago, must not fail every later turn."""
-    if b"\0" in json or (b"\\ud" not in json and b"\\uD" not in json):
+    if b"\0" in json:
         return json
-    # Escaped backslashes are replaced with NULs for the moment; valid JSON never holds a NUL.
-    return _LONE_SURROGATE.sub(rb"\\ufffd", json.replace(b"\\\\", b"\0\0")).replace(b"\0\0", b"\\\\")
+    mended, held = [], b""
+    for start in range(0, len(json), MENDED_BYTES):
+        # Escaped backslashes are replaced with NULs for the moment; valid JSON never holds a NUL.
+        piece = (held + json[start : start + MENDED_BYTES]).replace(b"\\\\", b"\0\0")
+        end = _last_safe_cut(piece) if start + MENDED_BYTES < len(json) else len(piece)
+        mended.append(_LONE_SURROGATE.sub(rb"\\ufffd", piece[:end]).replace(b"\0\0", b"\\\\"))
+        held = piece[end:].replace(b"\0\0", b"\\\\")
+    return b"".join(mended)
+
+
+def _last_safe_cut(piece: bytes) -> int:
+    """Neither inside an escape nor between the halves of a pair."""
+    cut = piece.rfind(b"\\", -ESCAPE_BYTES)
+    if cut < 0:
+        return len(piece)
+    high = _HIGH_SURROGATE.match(piece, max(0, cut - ESCAPE_BYTES), cut)
+    return high.start() if high else cut

@@ -1,12 +1,10 @@
 """Constraints on the replies to raw prompts, which no template describes."""
 
-import json
-
 import msgspec
 
 from gateway.admission.decoding import decode
 from gateway.admission.nesting import nests_deeper
-from gateway.admission.values import check_quoted_json
+from gateway.admission.values import PART_LIMIT, check_part
 from gateway.errors import InvalidRequest
 from gateway.prompt.constraint import MAX_SCHEMA_NESTING
 from scheduler_bridge.protocol import Constraint
@@ -24,8 +22,8 @@ def tag_constraint(tag: dict[str, object] | str, field: str) -> Constraint:
 
 def _spec(value: dict[str, object] | str, field: str) -> str:
     if isinstance(value, str):
-        check_quoted_json(value)
-        value = decode(_decode_object, value.encode(), field)
+        check_part(json := value.encode(), field, PART_LIMIT)
+        value = decode(_decode_object, json, field)
     if nests_deeper(value, MAX_SCHEMA_NESTING):
         raise InvalidRequest(f"{field}: nested more than {MAX_SCHEMA_NESTING} levels deep")
-    return json.dumps(value)
+    return msgspec.json.encode(value).decode()

@@ -13,7 +13,7 @@ from gateway.admission.token_ids import check_token_ids
 from gateway.admission.values import TOKEN_IDS_LIMIT, count_values
 from gateway.errors import InvalidRequest
 from gateway.generation.generation import MAX_CHOICES
-from gateway.http.exchange import Exchange
+from gateway.http.exchange import Exchange, to_json
 from gateway.model import Model
 from gateway.services import Services
 from gateway.threads import by_size
@@ -24,6 +24,8 @@ Prompts: TypeAlias = str | Ids | list[int | str | list[int]] | list[Ids]
 Row: TypeAlias = tuple[str, str | Ids | list[int]]  # where the request has it, and the prompt
 
 SLICE_IDS = 65_536  # looked at in one go, so that the loop gets the GIL in between
+# Text has about 4 bytes for each id, but one id can spell over a hundred.
+TEXT_BYTES_PER_ID, MIN_TEXT_BYTES = 8, 4 * 2**20
 _MIXED = "mixes ids with prompts; send one list of ids, or a list of prompts"
 
 
@@ -31,7 +33,7 @@ async def read_request(decoder: Callable[[JsonBytes], T], exchange: Exchange) ->
     body = exchange.body
 
     def read() -> T:
-        if len(body) > TOKEN_IDS_LIMIT.containers:
+        if len(body) > 2 * TOKEN_IDS_LIMIT.commas:  # a value takes two bytes
             count_values(body, TOKEN_IDS_LIMIT)
         return decode_body(decoder, body)[0]
 
@@ -83,6 +85,20 @@ async def prompts_to_ids(services: Services, model: Model, exchange: Exchange, r
             await anyio.lowlevel.checkpoint()  # many small prompts are one large job
     record.lap("tokenize")
     return prompts
+
+
+def texts_of(model: Model, rows: list[Ids], skip_special_tokens: bool, field: str) -> list[msgspec.Raw]:
+    """What each row of ids spells, as a JSON string. Blocks."""
+    limit = max(MIN_TEXT_BYTES, TEXT_BYTES_PER_ID * sum(map(len, rows)))
+    texts, size = [], 0
+    for ids in rows:
+        pieces = [b'"']
+        for piece in model.vocabulary.decode_in_pieces(ids, skip_special_tokens):
+            pieces.append(to_json(piece)[1:-1])
+            if (size := size + len(pieces[-1])) > limit:
+                raise InvalidRequest(f"{field}: spells more than {limit} bytes; send fewer ids at a time")
+        texts.append(msgspec.Raw(b"".join([*pieces, b'"'])))
+    return texts
 
 
 def ids_json(ids: Ids) -> msgspec.Raw:

@@ -8,7 +8,7 @@ from msgspec import Raw, Struct
 
 from gateway.admission.decoding import decode, mend_surrogates
 from gateway.admission.nesting import nests_deeper
-from gateway.admission.values import check_quoted_json
+from gateway.admission.values import OBJECT_LIMIT, check_part
 from gateway.conversation.turns import Developer, ReplyFormat, System, Tool
 from gateway.conversation.unknown import UnknownTypes
 from gateway.errors import BodyTooLarge, InvalidRequest, excerpt
@@ -113,7 +113,8 @@ def read_arguments(raw: Raw) -> dict[str, Any] | str:
     if not text or text.isspace():
         return {}
     try:
-        check_quoted_json(text)
+        if len(text) > OBJECT_LIMIT.harmless_bytes:
+            check_part(text.encode(), "arguments", OBJECT_LIMIT)
         arguments = _parse_arguments(text)
     except (msgspec.DecodeError, RecursionError, BodyTooLarge):
         return text
@@ -134,6 +135,7 @@ def read_object(raw: Raw, where: str) -> dict[str, Any] | None:
     """A free-form object, such as a schema."""
     if raw is NULL:
         return None
+    check_part(raw, where, OBJECT_LIMIT)
     value: dict[str, Any] | None = decode(_decode_object, raw, where)
     if _too_deep(str(raw, "utf-8"), value):
         raise InvalidRequest(f"{where}: nested more than {MAX_NESTING} levels deep")

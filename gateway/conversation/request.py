@@ -12,6 +12,7 @@ from msgspec import Meta, Raw, Struct
 
 from gateway.admission.decoding import JsonBytes, decode
 from gateway.admission.sampling import Budget, SamplingFields
+from gateway.admission.values import PART_LIMIT, check_part
 from gateway.conversation.fields import RequestFields
 from gateway.conversation.parts import NULL, read_object
 from gateway.conversation.turns import (
@@ -25,9 +26,12 @@ from gateway.conversation.turns import (
     Turn,
 )
 from gateway.conversation.unknown import UnknownTypes
-from gateway.errors import InvalidRequest
+from gateway.errors import BodyTooLarge, InvalidRequest
 
 T = TypeVar("T")
+
+# Each takes over ten tokens, so no context holds this many. Inside strings, they escape the body's count.
+MAX_PAST_ARGUMENTS = 131_072
 
 AskedEffort: TypeAlias = (
     Literal["none", "minimal", "low", "medium", "high", "xhigh", "max", "ultra"]
@@ -141,8 +145,16 @@ class ConversationRequest(RequestFields, kw_only=True, dict=True):
         turns: list[Turn] = []
         origins: list[int] = []
         was_assistant = has_neighbours = False
+        arguments = 0
         for index, turn in self.turns():
             is_assistant = isinstance(turn, Assistant)
+            if isinstance(turn, Assistant):
+                for call in turn.calls:
+                    arguments += 1 if isinstance(call.arguments, str) else len(call.arguments)
+                if arguments > MAX_PAST_ARGUMENTS:
+                    raise BodyTooLarge(
+                        f"{self.items_field}: more than {MAX_PAST_ARGUMENTS} arguments in calls"
+                    )
             if is_assistant and was_assistant:
                 has_neighbours = True
             elif is_assistant and index >= due and turns:
@@ -226,7 +238,10 @@ class ConversationRequest(RequestFields, kw_only=True, dict=True):
         items, field = self.items(), self.items_field
         if not items:
             raise InvalidRequest(f"{field}: at least one message is required")
+        harmless_bytes = PART_LIMIT.harmless_bytes
         for index, item in enumerate(items):
+            if len(item) > harmless_bytes:
+                check_part(item, f"{field}[{index}]", PART_LIMIT)
             try:
                 decoded = decoder(item)
             except (msgspec.MsgspecError, ValueError, RecursionError):  # its path is built only on errors

@@ -9,6 +9,7 @@ A cached request is indexed in three ways:
 A digest only says where to look. The caller then compares the bytes.
 """
 
+import sys
 from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Iterator
@@ -129,9 +130,11 @@ class HistoryCache:
         ]
         size = body_bytes + (cached.buffer or cached.ids).nbytes + len(cached.setup_json)
         size += sum([len(item.json) + RESUME_POINT_BYTES for item in cached.setup_items])
+        # A template's state only grows in a conversation. V4.1's has a bit for each deferred tool.
+        state_bytes = sys.getsizeof(cached.resume_points[-1].state)
         size += (
             len(cached.ends) * ITEM_BYTES
-            + len(cached.resume_points) * RESUME_POINT_BYTES
+            + len(cached.resume_points) * (RESUME_POINT_BYTES + state_bytes)
             + len(keys) * KEY_BYTES
         )
         if size > self._max_request_bytes:

@@ -18,10 +18,13 @@ import msgspec
 from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
+from gateway.admission.values import TOOLS_LIMIT, check_part
 from gateway.conversation.request import ConversationRequest
 from gateway.conversation.turns import Defaults, Setup, Tool
+from gateway.errors import InvalidRequest
 from scheduler_bridge.protocol import Ids
 
+MAX_TOOLS = 16_384
 MIN_TOOLS_BYTES = 1024  # a shorter list is decoded faster than it is looked up
 # What Python spends on decoded tools: on each byte of JSON at most, and on each object, array or member.
 TOOLS_BYTES_PER_BYTE, TOOLS_BYTES_PER_VALUE = 4, 200
@@ -30,8 +33,16 @@ ITEM_BYTES = 400
 
 def read_setup(request: ConversationRequest, defaults: Defaults) -> tuple[Setup, bytes]:
     """With its JSON, by which setups are compared: `==` takes 1 for true, and ignores the order of keys."""
-    setup = request.setup(defaults, request.read_tools())
+    setup = request.setup(defaults, _read_tools(request))
     return setup, msgspec.json.encode(setup)
+
+
+def _read_tools(request: ConversationRequest) -> tuple[Tool, ...]:
+    check_part(request.tools_json(), "tools", TOOLS_LIMIT)
+    tools = request.read_tools()
+    if len(tools) > MAX_TOOLS:
+        raise InvalidRequest(f"tools: {len(tools)} tools; at most {MAX_TOOLS}")
+    return tools
 
 
 class _Tools(NamedTuple):
@@ -64,7 +75,7 @@ class Heads:
         if len(json) < MIN_TOOLS_BYTES:
             return read_setup(request, defaults)
         if not isinstance(tools := self._get(scope, "tools", json), _Tools):
-            decoded = request.read_tools()
+            decoded = _read_tools(request)
             tools = _Tools(decoded, msgspec.Raw(msgspec.json.encode(decoded)), tuple(request.unknown_types))
             values = sum(map(json.count, b",[{"))
             size = len(json) * TOOLS_BYTES_PER_BYTE + values * TOOLS_BYTES_PER_VALUE + len(tools.encoded)

@@ -7,6 +7,7 @@ from typing import Generic, NamedTuple, TypeVar
 import msgspec
 
 from gateway.admission.decoding import JsonBytes, decode_body
+from gateway.admission.outline import Outliner
 from gateway.admission.values import Values
 from gateway.conversation.request import ConversationRequest
 from gateway.conversation.turns import Conversation, Setup, Turn
@@ -20,7 +21,8 @@ R = TypeVar("R", bound=ConversationRequest)
 
 @cache
 def _decoder(kind: type[R]) -> Callable[[JsonBytes], R]:
-    return msgspec.json.Decoder(kind).decode
+    types = {field.name: field.type for field in msgspec.structs.fields(kind)}
+    return Outliner(kind, {name: types[name] for name in (kind.items_field, "tools")}).decode
 
 
 def split(kind: type[R], body: bytes) -> tuple[R, bytes]:

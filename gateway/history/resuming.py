@@ -37,6 +37,8 @@ from gateway.observe.record import Divergence
 from scheduler_bridge.prompt_buffer import PromptBuffer
 from scheduler_bridge.protocol import Ids
 
+FINGERPRINT_CALLS = 4  # they are encoded on the loop
+
 
 class PromptTokens(NamedTuple):
     """A prompt's ids, with what is needed to cache them."""
@@ -169,7 +171,7 @@ def _fingerprints(scope: str, turns: list[Turn]) -> tuple[int, ...]:
     calls: tuple[ToolCall, ...] = ()
     for turn in turns:
         if isinstance(turn, Assistant):
-            calls = turn.calls
+            calls = turn.calls[:FINGERPRINT_CALLS]
             break
         if isinstance(turn, User):
             words += len(turn.text), turn.text[:2048], turn.text[-2048:]

@@ -1,6 +1,5 @@
 """Stop strings in text that arrives in chunks."""
 
-import re
 from collections.abc import Sequence
 
 
@@ -11,12 +10,13 @@ class StopMatcher:
         self.matched: str | None = None
         self._stops = sorted(filter(None, stops), key=len, reverse=True)
         self._keep = keep
-        self._starts = re.compile("|".join(sorted({re.escape(stop[0]) for stop in self._stops})) or "(?!)")
+        # No regex: compiling one for each prompt of a batch would hold the loop.
+        self._starts = {stop[0] for stop in self._stops}
         self._held = ""
 
     def feed(self, text: str) -> str:
         """The text that is certain to precede the stop. Only a real start of a stop string is held."""
-        if not self._held and not self._starts.search(text):
+        if not self._held and self._starts.isdisjoint(text):
             return text
         text, self._held = self._held + text, ""
         found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
@@ -24,11 +24,10 @@ class StopMatcher:
             end, start = min(found)
             self.matched = text[start:end]
             return text[: end if self._keep else start]
-        for candidate in self._starts.finditer(text, max(0, len(text) - len(self._stops[0]))):
-            tail = text[candidate.start() :]
-            if any(stop.startswith(tail) for stop in self._stops):
-                self._held = tail
-                return text[: candidate.start()]
+        for at in range(max(0, len(text) - len(self._stops[0])), len(text)):
+            if text[at] in self._starts and any(stop.startswith(text[at:]) for stop in self._stops):
+                self._held = text[at:]
+                return text[:at]
         return text
 
     def finish(self) -> str:

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from gateway.admission.decoding import decode_body
 from gateway.admission.token_ids import check_token_ids, decoder_with_arrays
+from gateway.admission.values import PART_LIMIT
 from gateway.api.completions import CompletionRequest
 from gateway.api.native.request import GenerateRequest
 from gateway.api.native.tokenize import DetokenizeRequest
@@ -54,6 +55,18 @@ async def test_arrays_and_lists_agree_in_ids_and_errors(kind, field, value, befo
     body = f'{{{before}"{field}": {value} ,{after}"model":"m"}}'.encode()
     as_lists = await outcome(msgspec.json.Decoder(kind).decode, field, body)
     assert await outcome(decoder_with_arrays(kind, field), field, body) == as_lists
+
+
+@pytest.mark.parametrize(("kind", "field"), ROUTES)
+@settings(max_examples=150, derandomize=True, deadline=None)
+@given(value=values, before=others)
+async def test_a_large_body_is_read_as_a_small_one_is(kind, field, value, before):
+    body = f'{{{before}"{field}": {value} ,"model":"m"}}'.encode()
+    small, large = [
+        await outcome(decoder_with_arrays(kind, field), field, each)
+        for each in (body, body.ljust(PART_LIMIT.harmless_bytes + 1))
+    ]
+    assert large == small or (isinstance(large, str) and isinstance(small, str))
 
 
 @pytest.mark.parametrize(("kind", "field"), ROUTES)

@@ -3,9 +3,9 @@ import random
 
 import pytest
 
-from gateway.admission import values
+from gateway.admission import decoding, values
 from gateway.admission.decoding import mend_surrogates
-from gateway.admission.values import Values, count_values
+from gateway.admission.values import PartLimit, Values, check_part, count_values
 from gateway.errors import BodyTooLarge
 
 
@@ -25,10 +25,20 @@ def test_only_marks_outside_strings_count_wherever_a_slice_ends(monkeypatch):
             count_values(body, true._replace(brackets=true.brackets - 1))
 
 
-def test_mending_replaces_exactly_the_lone_surrogates_and_moves_no_byte():
+def test_a_part_counts_values_and_digits_outside_strings_only():
+    limit = PartLimit(values=4, digits=5, harmless_bytes=0)
+    check_part(b'[123, "4567,,[{", [45]]', "x", limit)
+    with pytest.raises(BodyTooLarge, match=r"^x: more than 5 digits"):
+        check_part(b"[123, 4.56]", "x", limit)
+    with pytest.raises(BodyTooLarge, match=r"^x: more than 4 JSON values"):
+        check_part(b"[1, [2], {}]", "x", limit)
+
+
+def test_mending_replaces_exactly_the_lone_surrogates_and_moves_no_byte(monkeypatch):
     rng = random.Random(0)
-    for _ in range(2000):
-        text = "".join(rng.choices(["\ud83e", "\udd14", "\\", "ud83e", "a"], k=rng.randrange(7)))
+    for _ in range(5000):
+        monkeypatch.setattr(decoding, "MENDED_BYTES", rng.randint(1, 60))
+        text = "".join(rng.choices(["\ud83e", "\udd14", "\\", "ud83e", "a"], k=rng.randrange(12)))
         body = json.dumps(text).encode()
         mended = mend_surrogates(body)
         assert len(mended) == len(body)

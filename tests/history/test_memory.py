@@ -188,3 +188,18 @@ async def test_ids_from_a_tokenizer_that_failed_a_check_are_not_resumed(encoder,
     assert not gateway.record.resumed
     await gateway.send(next_turn(body))
     assert gateway.record.resumed
+
+
+async def test_what_each_turn_notes_about_deferred_tools_is_counted(encoder):
+    count, turns, used = 16_000, 200, {}
+    tools = [{"name": f"t{n}", "input_schema": {}, "defer_loading": n > 0} for n in range(count)]
+    for loaded in (1, count - 1):  # a turn notes a bit for each tool, up to the last one that is loaded
+        call = {"type": "tool_use", "id": "a", "name": "t0", "input": {}}
+        reference = {"type": "tool_reference", "tool_name": f"t{loaded}"}
+        result = {"type": "tool_result", "tool_use_id": "a", "content": [reference]}
+        turn = [{"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
+        messages = [{"role": "user", "content": "Hi"}, *turn * turns]
+        gateway = Gateway(encoder, dialect="v41")
+        await gateway.send({"max_tokens": 1, "tools": tools, "messages": messages}, "/v1/messages")
+        used[loaded] = gateway.history.used_bytes
+    assert used[count - 1] - used[1] > turns * count // 8

@@ -5,8 +5,10 @@ from typing import cast
 import anyio
 import msgspec
 
+from gateway.admission.outline import Outliner
 from gateway.admission.token_ids import decoder_with_arrays
-from gateway.api.token_lists import Prompts, ids_json, is_batch, read_request, rows_of, to_ids
+from gateway.api.token_lists import Prompts, ids_json, is_batch, read_request, rows_of, texts_of, to_ids
+from gateway.errors import PromptTooLong
 from gateway.http.exchange import BufferedResponse, Exchange, Response, to_json
 from gateway.model import Model
 from gateway.services import Services
@@ -24,7 +26,7 @@ class DetokenizeRequest(msgspec.Struct):
     skip_special_tokens: bool = True
 
 
-_decode_tokenize = msgspec.json.Decoder(TokenizeRequest).decode
+_decode_tokenize = Outliner(TokenizeRequest, {}).decode
 _decode_detokenize = decoder_with_arrays(DetokenizeRequest, "tokens")
 
 
@@ -51,15 +53,20 @@ async def detokenize(services: Services, model: Model, exchange: Exchange) -> Re
     rows = await _ids(model, prompts, "tokens", add_special_tokens=False)
 
     def write() -> bytes:
-        texts = [model.vocabulary.decode(ids.tolist(), request.skip_special_tokens) for ids in rows]
+        texts = texts_of(model, rows, request.skip_special_tokens, "tokens")
         return to_json({"text": texts if is_batch(prompts) else texts[0]})
 
     return BufferedResponse(await by_size(len(exchange.body), write))
 
 
 async def _ids(model: Model, prompts: Prompts, field: str, add_special_tokens: bool) -> list[Ids]:
-    rows, limit = [], model.limits.max_counted_tokens
+    """The limit on tokens is for all rows together."""
+    rows, tokens, limit = [], 0, model.limits.max_counted_tokens
     for row in rows_of(prompts, field):
-        rows.append(await to_ids(model, row, limit=limit, add_special_tokens=add_special_tokens))
+        try:
+            rows.append(await to_ids(model, row, limit=limit - tokens, add_special_tokens=add_special_tokens))
+        except PromptTooLong as error:
+            raise PromptTooLong(tokens + error.tokens, limit) from None
+        tokens += len(rows[-1]) if isinstance(row[1], str) else 0
         await anyio.lowlevel.checkpoint()
     return rows
