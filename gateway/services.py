@@ -35,12 +35,12 @@ class Services:
         self.state = StateFolder(settings.state_dir)
         self.ledger = Ledger(self.state)
         self.live = LiveRequests(self.state, self.ledger)
-        self.metrics = Metrics()
+        self.metrics = Metrics(has_several_models=bool(settings.config_file and settings.config_file.models))
         self.log = RequestLog()
         self.bodies = Bodies(settings.max_body_bytes, settings.client_timeout_s)
         shadow = Shadow(settings.shadow_check_rate, self.metrics.count_shadow_check)
         self.models = ServedModels(settings, shadow)
-        self.metrics.watch(self.models.default.fleet)
+        self.metrics.watch({model.name: model.fleet for model in self.models})
 
         self.started_at = int(time.time())
         self.draining = False

@@ -24,7 +24,7 @@ async def submit(services: Services, exchange: Exchange, generation: Generation)
     exchange.at_end(partial(_close, services, generation, exchange.record))
     await generation.submit(conversation)
     for choice in generation.first_choices:
-        services.metrics.count_prompt(len(choice.prompt_ids))
+        services.metrics.count_prompt(exchange.record.model, len(choice.prompt_ids))
     exchange.record.lap("admit")
 
 

@@ -1,6 +1,6 @@
 """Metrics of the schedulers. Every worker hears the same reports, so any one can speak for all."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -25,30 +25,34 @@ _GAUGES: dict[str, tuple[str, Callable[[Link], float]]] = {
 class SchedulerCollector(Collector):
     """Turns the schedulers' latest load reports into Prometheus samples at each scrape."""
 
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
+    def __init__(self, fleets: Mapping[str, Fleet]) -> None:
+        self._fleets = fleets
 
     def collect(self) -> Iterator[Metric]:
-        links = self._fleet.links
+        # A family drops the values that it has no label for, so a lone model is no label.
+        by_model = ["model"] if len(self._fleets) > 1 else []
+        links = [(model, link) for model, fleet in self._fleets.items() for link in fleet.links]
         for name, (text, read) in _GAUGES.items():
-            gauge = GaugeMetricFamily(f"forebay_scheduler_{name}", text, labels=["scheduler"])
-            for link in links:
-                gauge.add_metric([link.address], read(link))
+            gauge = GaugeMetricFamily(f"forebay_scheduler_{name}", text, labels=["scheduler", *by_model])
+            for model, link in links:
+                gauge.add_metric([link.address, model], read(link))
             yield gauge
 
         preemptions = CounterMetricFamily(
             "forebay_scheduler_preemptions",
             "Requests that its engine set aside for memory.",
-            labels=["scheduler"],
+            labels=["scheduler", *by_model],
         )
-        steps = CounterMetricFamily(
-            "forebay_prefill_steps", "Prefill steps of all schedulers.", labels=["mode"]
-        )
-        for link in links:
+        for model, link in links:
             if link.welcome:
-                preemptions.add_metric([link.address], link.load.stats.preemptions)
-        stats = [each for link in links for each in (*link.earlier_stats.values(), link.load.stats)]
-        steps.add_metric(["graph"], sum(each.graph_prefill_steps for each in stats))
-        steps.add_metric(["eager"], sum(each.eager_prefill_steps for each in stats))
+                preemptions.add_metric([link.address, model], link.load.stats.preemptions)
         yield preemptions
+
+        steps = CounterMetricFamily(
+            "forebay_prefill_steps", "Prefill steps of all schedulers.", labels=["mode", *by_model]
+        )
+        for model, fleet in self._fleets.items():
+            stats = [each for link in fleet.links for each in (*link.earlier_stats.values(), link.load.stats)]
+            steps.add_metric(["graph", model], sum(each.graph_prefill_steps for each in stats))
+            steps.add_metric(["eager", model], sum(each.eager_prefill_steps for each in stats))
         yield steps

@@ -154,10 +154,14 @@ def read_config(path: Path) -> tuple[Sourced, dict[str, Any]]:
             raise StartupError(
                 f"{path}: [{key}]: this file has no sections but [models.NAME]; put each key at the top"
             )
+    tables: dict[str, Any] = {}
+    for group in [top.pop(key) for key in list(top) if key.lower() == "models"]:  # in each letter case
+        if not (isinstance(group, dict) and all(isinstance(table, dict) for table in group.values())):
+            raise StartupError(f"{path}: models: write a table for each, as in [models.small]")
+        if twice := tables.keys() & group.keys():
+            raise StartupError(f"{path}: [models.{min(twice)}] is given twice; keep one")
+        tables |= group
     top = tidy_keys(top, [*_all_options(), "models"], path)
-    tables = top.pop("models", {})
-    if not (isinstance(tables, dict) and all(isinstance(table, dict) for table in tables.values())):
-        raise StartupError(f"{path}: models: write a table for each, as in [models.small]")
     return _sourced(top, path.parent, str(path)), tables
 
 
