@@ -15,7 +15,7 @@ def refuse_web_pages(exchange: Exchange, *, any_host: bool) -> None:
     if (
         headers.get(b"origin", b"").startswith((b"http", b"null"))
         or headers.get(b"sec-fetch-site", b"none") != b"none"
-    ) and not _is_own_page(exchange):
+    ) and not _is_own_page(exchange, any_host=any_host):
         raise Forbidden("Origin: web pages may not use a gateway that has no keys; set --api-key")
     if not any_host:
         refuse_other_hosts(exchange)
@@ -29,12 +29,13 @@ def refuse_other_hosts(exchange: Exchange) -> None:
             raise Forbidden("Host: not a local name; behind a proxy, set --api-key or --allow-open-access")
 
 
-def _is_own_page(exchange: Exchange) -> bool:
+def _is_own_page(exchange: Exchange, *, any_host: bool) -> bool:
     headers = exchange.headers
     host, origin = headers.get(b"host", b"").lower(), headers.get(b"origin", b"").lower()
     # Anyone can point a name at this machine, so under such a name a page gets no more than ours needs.
     if not (_LOCAL_HOST.fullmatch(host) or exchange.record.route.startswith(_STATUS_PAGE_ROUTES)):
         return False
-    if site := headers.get(b"sec-fetch-site"):  # browsers send it only over HTTPS and to localhost
-        return site == b"same-origin"
-    return origin in (b"http://" + host, b"https://" + host)
+    site = headers.get(b"sec-fetch-site")  # browsers send it only over HTTPS and to localhost
+    if origin in (b"http://" + host, b"https://" + host):
+        return site in (None, b"same-origin")
+    return site == b"same-origin" and (any_host or not origin)  # a proxy may have rewritten `Host`

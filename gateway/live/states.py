@@ -1,7 +1,7 @@
-"""What each request that has no token yet is waiting for. Only its scheduler knows."""
+"""What each request that gets no tokens is waiting for. Only its scheduler knows."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import msgspec
 
@@ -12,17 +12,19 @@ from scheduler_bridge.client.link import Link
 PATIENCE_S = 1.0
 
 
-async def ask_schedulers(requests: Iterable[LiveRequest], links: Iterable[Link]) -> None:
-    """Replace the state "waiting" with the scheduler's word, such as "queued" or "prefill".
+async def ask_schedulers(requests: Sequence[LiveRequest], links: Iterable[Link]) -> None:
+    """Set each state to the scheduler's word, such as "queued" or "prefill".
 
-    Any word is passed on. A request stays "waiting" if its scheduler is too old to say, or does not answer.
+    Any word is passed on. A state stays as it is if the scheduler is too old to say, or does not answer.
     """
-    waiting = [request for request in requests if request.state == "waiting"]
-    addresses = {request.scheduler for request in waiting}
+    addresses = {request.scheduler for request in requests}
     answers = await asyncio.gather(*(_states(link) for link in links if link.address in addresses))
     states = {wire_id: state for answer in answers for wire_id, state in answer.items()}
-    for request in waiting:
-        request.state = states.get(request.wire_id or "", request.state)
+    for request in requests:
+        state = states.get(request.wire_id or "", request.state)
+        # A scheduler says "prefill" of all that its engine runs. A reply that has moved can be queued again.
+        if (request.state, state) != ("generating", "prefill"):
+            request.state = state
 
 
 async def _states(link: Link) -> dict[str, str]:

@@ -12,7 +12,24 @@ KEYS = {
     "paused": {"tokens_per_day": 0},
     "rich": {"tokens_per_day": "5M"},
     MARKUP: {"key": "markup"},
-    **{name: {} for name in ("ann", "bob", "cat", "dan", "eve", "gone", "rotated", "__proto__")},
+    **{
+        name: {}
+        for name in (
+            "ann",
+            "bob",
+            "cat",
+            "dan",
+            "eve",
+            "fay",
+            "gil",
+            "hal",
+            "ivy",
+            "joe",
+            "gone",
+            "rotated",
+            "__proto__",
+        )
+    },
 }
 
 

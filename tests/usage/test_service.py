@@ -40,6 +40,17 @@ def test_usage_is_the_sum_of_what_clients_were_told(team):
     assert len(printed.splitlines()) == 2
 
 
+def test_usage_is_kept_apart_by_the_model_that_answered(team):
+    for name in ("v4", "V4", "small", "whatever"):
+        post(team, chat(model=name), "fay").raise_for_status()
+
+    def requests_by_model():
+        return {row["model"]: row["requests"] for row in get(team, "/usage", "fay")["usage"]}
+
+    wait_until(lambda: requests_by_model() == {"small": 2, "v4": 2})
+    assert get(team, "/usage?until=2020-01-01", "fay")["usage"] == []
+
+
 def test_a_key_past_its_quota_is_told_when_it_ends_and_clients_do_not_retry(team):
     assert post(team, chat("Spend it all. " * 30), "capped").status_code == 200
     wait_until(lambda: all(post(team, chat(), "capped").status_code == 429 for _ in range(8)))

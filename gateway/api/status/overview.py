@@ -31,6 +31,7 @@ async def status(services: Services, _: Model, exchange: Exchange) -> Response:
             "models": [
                 {
                     "name": model.name,
+                    "explains_losses": model.preprocessor.resumes,
                     "is_full": bool(model.fleet.ready) and all(map(_is_full, model.fleet.ready)),
                     "schedulers": [_scheduler(link) for link in model.fleet.links],
                 }

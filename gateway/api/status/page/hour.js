@@ -3,20 +3,20 @@
 import { hourChart, meter, roundUp } from "./charts.js";
 import { html } from "./dom.js";
 import { compact, duration, latency, percent, plural, sum } from "./format.js";
-import { isQueued } from "./tables.js";
+import { isQueued, isRunning } from "./tables.js";
 
 const CAUSES = {
   system: "The system text changed",
   tools: "The tools changed",
   message: "An earlier message changed",
-  settings: "A setting changed, such as thinking",
+  settings: "A setting changed",
 };
 
 const hitShare = (period) => (period.prompt_tokens ? period.cached_tokens / period.prompt_tokens : null);
 
 export function figures({ live, hour }) {
   const queued = live.requests.filter(isQueued);
-  const running = live.requests.filter((request) => !isQueued(request));
+  const running = live.requests.filter(isRunning);
   const longest = (requests) => duration(live.time - requests[0].time);
   const total = hour?.total ?? {};
   const figure = (name, value, detail) =>
@@ -25,7 +25,7 @@ export function figures({ live, hour }) {
     figure("Running", running.length, running.length ? `the longest for ${longest(running)}` : "nothing now"),
     figure("Queued", queued.length, queued.length ? `the longest for ${longest(queued)}` : "nobody waits"),
     figure("First token", latency(total.first_token_median_ms),
-      total.requests ? `median of ${compact(total.requests)} this hour` : "none in the last hour"),
+      total.requests ? "the last hour’s median" : "none in the last hour"),
     figure("Cache hits", percent(hitShare(total)),
       total.prompt_tokens ? `of ${compact(total.prompt_tokens)} prompt tokens` : "none in the last hour"),
   ];
@@ -43,12 +43,14 @@ export function cacheHits({ hour: { minutes, total }, picked }) {
   return hourChart({ id: "cache-hits", label: "Cache hits", minutes, series, top: 1, format: percent, picked });
 }
 
-export function losses({ hour: { lost_prefixes: lost } }) {
+export function losses({ status, hour: { lost_prefixes: lost } }) {
+  const unseen = status.models.filter((model) => !model.explains_losses).map((model) => model.name);
   const tokens = sum(lost, (loss) => loss.tokens);
   return [
     html("p.legend", {}, html("span.when", {}, "Last hour"), html("span", {}, "Tokens read again ", html("b", {}, compact(tokens)))),
+    unseen.length > 0 && html("p.note.unseen", {}, `Not tracked for ${unseen.join(", ")}, whose conversations are not resumed.`),
     lost.length === 0
-      ? html("p.empty", {}, "No conversation changed what it had already sent.")
+      ? unseen.length < status.models.length && html("p.empty", {}, "No conversation was seen to change what it had sent.")
       : html("ul.losses", {}, lost.map((loss) =>
           html("li", {},
             html("span", {}, CAUSES[loss.cause] ?? loss.cause),

@@ -28,7 +28,7 @@ function draw() {
   element("board").hidden = !status;
   element("board").classList.toggle("stale", Boolean(failure));
   const parts = {
-    viewer, about, figures, schedulers, requests,
+    viewer, scope, about, figures, schedulers, requests,
     keys: view.usage && keys,
     losses: view.hour && losses,
     "first-token": view.hour && firstTokens,
@@ -42,9 +42,13 @@ function viewer({ status: { viewer: { name, admin, has_key } } }) {
   if (!has_key) return html("span.note", {}, "This gateway has no keys");
   return [
     html("bdi.name", {}, name),
-    html("span.role", {}, admin ? "admin" : "own use only"),
+    admin && html("span.role", {}, "admin"),
     html("button", { "data-sign-out": true }, "Sign out"),
   ];
+}
+
+function scope({ status }) {
+  return !status.viewer.admin && "Requests, charts and use are your key’s alone. The schedulers’ load is everyone’s.";
 }
 
 function about({ status }) {
@@ -60,8 +64,8 @@ async function load(into) {
     wanted.agents = `status/agents?url=${encodeURIComponent(ROOT.href.slice(0, -1))}`;
     into.summedAt = performance.now();
   }
-  // A state file that fails takes only its own part with it, and `status` says why.
-  const part = (path) => ask(path).catch((error) => (error.status === 503 ? null : Promise.reject(error)));
+  // A state file that fails or stalls takes only its own part with it, and `status` says why.
+  const part = (path) => ask(path).catch((error) => (error.isDown || error.status === 503 ? null : Promise.reject(error)));
   const answers = await Promise.all(Object.values(wanted).map(part));
   Object.keys(wanted).forEach((name, index) => (into[name] = answers[index] ?? into[name]));
   into.live ??= { time: status.time, requests: [] };

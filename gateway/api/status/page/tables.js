@@ -18,6 +18,7 @@ const SCHEDULER_TONES = { ready: "good", draining: "warn" };
 
 const stateOf = (request) => STATES[request.state] ?? { ...STATES.queued, text: request.state };
 export const isQueued = (request) => stateOf(request).queued;
+export const isRunning = (request) => !isQueued(request);
 
 const pill = (tone, text) => html(`span.pill.${tone}`, {}, text);
 const name = (text) => html("bdi.name", { title: text }, text);
@@ -27,20 +28,21 @@ const stopButton = (text, label, target) => html("button.danger", { "aria-label"
 
 /** A column has a `title`, a `cell` made from a row, and perhaps a `style`. The first one heads its row. */
 function table(columns, rows, idOf) {
-  const shown = columns.filter(Boolean);
   const cell = (row, { title, style, cell: content }, index) =>
     html(index ? "td" : "th", { class: style, scope: !index && "row", "data-title": title }, content(row));
   return html("table", {},
-    html("thead", {}, html("tr", {}, shown.map(({ title, style }) => html("th", { class: style, scope: "col" }, html("span", {}, title))))),
-    html("tbody", {}, rows.map((row) => html("tr", { "data-id": idOf(row) }, shown.map((column, index) => cell(row, column, index))))));
+    html("thead", {}, html("tr", {}, columns.map(({ title, style }) => html("th", { class: style, scope: "col" }, html("span", {}, title))))),
+    html("tbody", {}, rows.map((row) => html("tr", { "data-id": idOf(row) }, columns.map((column, index) => cell(row, column, index))))));
 }
 
-/** A long table shows its first rows, until its reader asks for the rest. */
-function shortened(id, expanded, columns, rows, idOf) {
+/** A long table shows the first of each of its `groups` of rows, until its reader asks for the rest. */
+function shortened(id, expanded, columns, groups, idOf) {
   const isOpen = expanded.has(id);
+  const rows = groups.flat();
+  const first = groups.flatMap((group) => group.slice(0, FIRST_ROWS));
   return [
-    table(columns, isOpen ? rows : rows.slice(0, FIRST_ROWS), idOf),
-    rows.length > FIRST_ROWS &&
+    table(columns, isOpen ? rows : first, idOf),
+    rows.length > first.length &&
       html("button.more", { "data-expand": id, "aria-expanded": `${isOpen}` }, isOpen ? "Show fewer" : `Show all ${exact(rows.length)}`),
   ];
 }
@@ -57,7 +59,7 @@ export function schedulers({ status: { models } }) {
     { title: "State", style: "state", cell: (row) => [pill(SCHEDULER_TONES[row.state] ?? "bad", row.state), row.problem ? detail(row.problem) : null] },
     { title: "Running", style: "gauge", cell: (row) => gauge(row.running_requests, row.max_running_requests, false) },
     { title: "Queued", style: "gauge", cell: (row) => gauge(row.queued_requests, row.max_queued_requests, true) },
-    { title: "Cache, tokens", style: "gauge", cell: (row) => gauge(row.cache_used_tokens, row.cache_capacity_tokens, false) },
+    { title: "Cache in use", style: "gauge", cell: (row) => gauge(row.cache_used_tokens, row.cache_capacity_tokens, false) },
   ], rows, (row) => `${row.model} ${row.address}`);
 }
 
@@ -70,11 +72,11 @@ export function requests({ live, status, expanded }) {
     { title: "Key", cell: (row) => [name(row.key), detail(row.route)] },
     { title: "State", style: "state", cell: (row) => pill(stateOf(row).tone, stateOf(row).text) },
     { title: "Model", style: "minor", cell: (row) => [name(row.model), detail(row.scheduler ?? NONE)] },
-    { title: "For", style: "number", cell: (row) => duration(live.time - row.time) },
+    { title: "Elapsed", style: "number", cell: (row) => duration(live.time - row.time) },
     { title: "Prompt", style: "number", cell: (row) => [tokens(row.prompt_tokens), cached(row)] },
     { title: "Reply", style: "number", cell: (row) => (row.completion_tokens ? tokens(row.completion_tokens) : NONE) },
     { title: "Action", style: "action", cell: (row) => stopButton("Stop", `Stop this request of ${row.key}`, { "data-stop-request": row.id, "data-owner": row.key }) },
-  ], live.requests, (row) => row.id);
+  ], [live.requests.filter(isRunning), live.requests.filter(isQueued)], (row) => row.id);
 }
 
 /** One row for each key that has use, a quota or a live request. The busiest today comes first. */
@@ -123,6 +125,6 @@ export function keys(view) {
       { title: `${DAYS} days`, style: "number trend", cell: (row) => [sparkBars(row.daily), tokens(sum(row.daily, Number))] },
       { title: "Action", style: "action corner", cell: (row) => row.live.length > 0 &&
           stopButton("Stop all", `Stop all: ${plural(row.live.length, "request")} of ${row.key}`, { "data-stop-key": row.key }) },
-    ], rows, (row) => row.key),
+    ], [rows], (row) => row.key),
   ];
 }
