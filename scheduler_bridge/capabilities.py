@@ -7,6 +7,7 @@ _CANNOT = {
     "thinking_budget": "enforce a thinking budget",
     "prompt_logprobs": "give the logprobs of a prompt",
     "zero_tokens": "end a request without a new token",
+    "images": "read images",
 }
 
 
@@ -18,6 +19,8 @@ def needed_capabilities(request: Submit) -> list[str]:
         needs.append("prompt_logprobs")
     if not request.sampling.max_tokens:
         needs.append("zero_tokens")
+    if request.images:
+        needs.append("images")
     return needs
 
 

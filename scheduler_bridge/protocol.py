@@ -30,6 +30,7 @@ HEARTBEAT_S = 1.0
 SILENCE_LIMIT_S = 6.0
 MAX_REPORTED_ENDS = 64
 MAX_PROMPT_LOGPROBS = 2**19  # values in one request's `Output.prompt_logprobs`, alternatives included
+MAX_IMAGES = 600  # in one prompt, as DeepSeek's API has it
 # The method and the argument of a cache query, as version 1 spells them.
 CACHE_QUERY: Final = "survey"
 CACHE_QUERY_ARGUMENT: Final = "trail"
@@ -45,8 +46,15 @@ PromptEnd: TypeAlias = tuple[int, int]  # a prompt's length, and a hash of its i
 # `engine_metrics`   answers the call of that name
 # `prompt_logprobs`  answers `Sampling.prompt_logprobs_from`
 # `zero_tokens`      takes a `max_tokens` of 0: it prefills, and ends for "length" without an id
+# `images`           takes `Submit.images`, as `EngineInfo.images` describes
 Capability = Literal[
-    "engine_metrics", "constraints", "thinking_budget", "exact_resume", "prompt_logprobs", "zero_tokens"
+    "engine_metrics",
+    "constraints",
+    "thinking_budget",
+    "exact_resume",
+    "prompt_logprobs",
+    "zero_tokens",
+    "images",
 ]
 Finish = Literal["stop", "length", "abort", "error"]
 
@@ -91,6 +99,21 @@ class Reasoning(Data, frozen=True):
     budget: int | None = None  # after this many ids, the engine writes `end_id` itself
 
 
+class PromptImage(Data, frozen=True):
+    """One image of a prompt. The ids at its positions spell its digest: see `images/stand_ins.py`."""
+
+    digest: Annotated[bytes, msgspec.Meta(min_length=32, max_length=32)]  # of the file and the detail
+    offset: Count  # of its first id
+    tokens: Annotated[int, msgspec.Meta(ge=1)]
+    low_detail: bool = False
+    file: bytes = b""  # as the client sent it. It crosses the bridge only once a scheduler has asked for it
+
+
+class ImageInput(Data, frozen=True):
+    token_id: int
+    max_images: int  # in one prompt
+
+
 class EngineInfo(Data, frozen=True):
     engine: str
     context_length: int  # prompt and output together
@@ -102,6 +125,7 @@ class EngineInfo(Data, frozen=True):
     capabilities: frozenset[str] = frozenset()
     details: dict[str, Any] = {}  # shown as they are in /server_info
     step_timeout_s: float | None = None  # how long the engine's own watchdog lets a step take
+    images: ImageInput | None = None  # with the capability of that name
 
 
 class Limits(Data, frozen=True):
@@ -193,6 +217,8 @@ class Submit(Message, frozen=True, kw_only=True):
     # gateway may leave out the first `omitted` ids. If the answer is "forgotten", it sends the whole prompt.
     buffer_number: int | None = msgspec.field(default=None, name="lineage")
     omitted: Count = 0
+    # In the prompt's order. If the answer is "forgotten" and names some, the gateway sends their files too.
+    images: Annotated[tuple[PromptImage, ...], msgspec.Meta(max_length=MAX_IMAGES)] = ()
 
 
 class Abort(Message, frozen=True):
@@ -242,6 +268,7 @@ class Refused(Message, frozen=True):
     id: str
     reason: Literal["full", "draining", "invalid", "forgotten"]
     message: str
+    missing_images: list[bytes] = []  # the digests that are "forgotten"; without any, the omitted ids are
 
 
 class Outputs(Message, frozen=True):

@@ -59,6 +59,8 @@ class Fleet:
         # The info of the scheduler with the longest context, even while it is down, so that a long prompt
         # does not get a 400 during a restart.
         self.info: EngineInfo | None = None
+        # How many images a prompt may have: the least that a scheduler takes, of those that take any.
+        self.max_images = 0
         self.became_ready = asyncio.Event()
         self._addresses = list(dict.fromkeys(addresses))
         self._vocabulary = vocabulary
@@ -173,6 +175,7 @@ class Fleet:
         if self.ready:
             infos = [link.last_info for link in self.links if link.last_info]
             self.info = max(infos, key=lambda info: info.max_prompt_tokens)
+            self.max_images = min((info.images.max_images for info in infos if info.images), default=0)
             self.became_ready.set()
 
 

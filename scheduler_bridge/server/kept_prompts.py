@@ -12,14 +12,16 @@ class KeptPrompts:
     """A copy of each gateway's recent prompt buffers, within `MAX_BYTES`."""
 
     def __init__(self) -> None:
-        self._kept: OrderedDict[tuple[bytes, int], PromptBuffer] = OrderedDict()  # least recently used first
+        # Least recently used first.
+        self._kept: OrderedDict[tuple[bytes, int, bool], PromptBuffer] = OrderedDict()
         self._bytes = 0
 
     def whole_prompt(self, peer: bytes, request: Submit, sent: Ids) -> Ids | None:
         """None if the ids that were left out are not here."""
         if request.buffer_number is None:
             return None if request.omitted else sent
-        key = peer, request.buffer_number
+        # The ids of a prompt with images are checked later, so one without may not build on them.
+        key = peer, request.buffer_number, bool(request.images)
         if request.omitted:
             if key not in self._kept:
                 return None

@@ -45,7 +45,7 @@ def example(kind):
         case inspect.BoolType():
             return True
         case inspect.BytesType():
-            return b"\xff"
+            return b"\xff" * (kind.min_length or 1)
         case inspect.StrType() | inspect.AnyType():
             return "｜text｜"
     raise NotImplementedError(f"add an example of {kind}")

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from scheduler_bridge.engines.interface import Cancel, Channel, Flush, Start, Stop
 from scheduler_bridge.engines.sim.cache import BlockCache
 from scheduler_bridge.engines.sim.replies import Replies
+from scheduler_bridge.images.pictures import Pictures
+from scheduler_bridge.images.vision import offering_images, read_vision
 from scheduler_bridge.model_files import ModelFiles
 from scheduler_bridge.protocol import (
     Constraint,
@@ -43,7 +45,7 @@ class Sim:
 
     def __init__(self, settings: SchedulerSettings, files: ModelFiles) -> None:
         context_length = settings.context_length or files.context_length
-        self.info = EngineInfo(
+        info = EngineInfo(
             engine="sim",
             context_length=context_length,
             max_prompt_tokens=context_length - 1,
@@ -51,6 +53,9 @@ class Sim:
             graph_max_context=settings.cuda_graph_prefill_max_context,
             capabilities=CAPABILITIES,
         )
+        vision = read_vision(files)
+        self.info = offering_images(info, vision)
+        self._pictures = vision and Pictures(vision)
         self._settings = settings
         self._eos_ids = files.eos_ids
         self._replies = Replies(files, settings.sim_replies)
@@ -69,7 +74,10 @@ class Sim:
             for command in channel.receive(0 if self._requests else None):
                 match command:
                     case Start(request, ids):
-                        self._start(request, ids)
+                        if request.images and (error := self._why_unseen(request)):
+                            channel.send([Output(request.id, finish="error", error=error, invalid=True)])
+                        else:
+                            self._start(request, ids)
                     case Cancel(request_id):
                         self._requests.pop(request_id, None)
                     case Flush(done):
@@ -82,6 +90,16 @@ class Sim:
                     time.sleep(cost_s)
                 ready = [pair for pair in self._requests.items() if not pair[1].to_prefill]
                 channel.send([self._decode(request_id, request) for request_id, request in ready])
+
+    def _why_unseen(self, request: Submit) -> str | None:
+        """Make each picture as for a real engine, which checks its digest and its count of tokens."""
+        assert self._pictures
+        try:
+            for image in request.images:
+                self._pictures.get(request.owner, image)
+        except ValueError as error:
+            return str(error)
+        return None
 
     def _start(self, request: Submit, ids: Ids) -> None:
         sampling, cached = request.sampling, self._cache.visit(ids, request.cache_salt)

@@ -1,0 +1,124 @@
+"""Opening an image file within limits. Pillow only ever sees the four formats that DeepSeek's API takes."""
+
+import hashlib
+import struct
+from contextlib import suppress
+from io import BytesIO
+
+from PIL import ExifTags, GifImagePlugin, Image, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
+
+from scheduler_bridge.images.vision import Size, at_low_detail
+
+MAX_SIDE = 8192
+# Each scan of a progressive JPEG is a pass over the whole picture, and takes a few bytes. Cameras write ten.
+MAX_JPEG_SCANS = 500
+
+# What makes a picture upright, by its EXIF orientation. From 5 on, width and height change places.
+TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+class Unreadable(Exception):
+    """The file is not a whole PNG, JPEG, GIF or WebP."""
+
+
+class TooLarge(Exception):
+    """The header gives a side of more than `MAX_SIDE` pixels."""
+
+
+def image_digest(file: bytes, *, low_detail: bool) -> bytes:
+    """Names a picture in every cache. Clients choose the bytes, so it must resist collisions."""
+    digest = hashlib.sha256(b"low" if low_detail else b"all")
+    digest.update(file)
+    return digest.digest()
+
+
+def read_header(file: bytes) -> Image.Image:
+    """An image that knows its size, and has no pixels yet. The format is told by content."""
+    try:
+        image = _open(file)
+    except Image.DecompressionBombError:
+        raise TooLarge from None
+    except (TooLarge, Unreadable, MemoryError):
+        raise
+    except Exception as error:  # Pillow's parsers raise many types
+        raise Unreadable from error
+    _check_size(image.size)
+    return image
+
+
+def decode(image: Image.Image) -> int:
+    """Load the first frame's pixels, and return its EXIF orientation, which a PNG may have at its end."""
+    try:
+        image.load()
+    except MemoryError:  # says nothing about the file
+        raise
+    except Exception as error:
+        raise Unreadable from error
+    with suppress(Exception):  # broken metadata does not spoil a picture
+        if (orientation := image.getexif().get(ExifTags.Base.Orientation)) in TURNS:
+            return int(orientation)
+    return 1
+
+
+def shown_size(size: Size, orientation: int, *, low_detail: bool) -> Size:
+    """A picture's size once it is upright and has its detail."""
+    upright = size[::-1] if orientation >= 5 else size
+    return at_low_detail(upright) if low_detail else upright
+
+
+def _open(file: bytes) -> Image.Image:
+    """Pillow may allocate a canvas to open an animated format, so those sizes are read here first."""
+    if file.startswith(b"\x89PNG\r\n\x1a\n"):
+        if file[12:16] == b"IHDR":
+            _check_size(struct.unpack_from(">II", file, 16))
+        return PngImagePlugin.PngImageFile(BytesIO(file))
+    if file.startswith((b"GIF87a", b"GIF89a")):
+        _check_size(_gif_size(file))
+        return GifImagePlugin.GifImageFile(BytesIO(file))
+    if file.startswith(b"RIFF") and file[8:12] == b"WEBP":
+        _check_size(_webp_size(file))
+        return WebPImagePlugin.WebPImageFile(BytesIO(file))
+    image = JpegImagePlugin.JpegImageFile(BytesIO(file))
+    if image.info.get("progressive") and file.count(b"\xff\xda") > MAX_JPEG_SCANS:
+        raise Unreadable
+    return image
+
+
+def _gif_size(file: bytes) -> Size:
+    """The screen's, or more if the first frame reaches past it."""
+    screen_width, screen_height, flags = struct.unpack_from("<HHB", file, 6)
+    at = 13 + (6 << (flags & 7) if flags & 0x80 else 0)  # past the palette
+    while file[at] != ord(","):  # which opens a frame
+        if file[at] == ord("!"):  # an extension: its label, and blocks that begin with their length
+            at += 2
+            while file[at]:
+                at += 1 + file[at]
+        at += 1
+    left, top, width, height = struct.unpack_from("<4H", file, at + 1)
+    return max(screen_width, left + width), max(screen_height, top + height)
+
+
+def _webp_size(file: bytes) -> Size:
+    match file[12:16]:
+        case b"VP8X":  # extended: two 24-bit numbers, each one less than the side
+            return int.from_bytes(file[24:27], "little") + 1, int.from_bytes(file[27:30], "little") + 1
+        case b"VP8L":  # lossless: the same in 14 bits
+            bits = int.from_bytes(file[21:25], "little")
+            return (bits & 0x3FFF) + 1, (bits >> 14 & 0x3FFF) + 1
+        case b"VP8 ":  # lossy: the low 14 bits of two words
+            width, height = struct.unpack_from("<HH", file, 26)
+            return width & 0x3FFF, height & 0x3FFF
+    raise Unreadable
+
+
+def _check_size(size: Size) -> None:
+    if max(size) > MAX_SIDE:
+        raise TooLarge
