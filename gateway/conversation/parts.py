@@ -9,6 +9,7 @@ from msgspec import Raw, Struct
 from gateway.admission.decoding import decode, mend_surrogates
 from gateway.admission.nesting import nests_deeper
 from gateway.admission.values import OBJECT_LIMIT, check_part
+from gateway.conversation.images import ReadImage
 from gateway.conversation.turns import Developer, ReplyFormat, System, Tool
 from gateway.conversation.unknown import UnknownTypes
 from gateway.errors import BodyTooLarge, InvalidRequest, excerpt
@@ -17,10 +18,9 @@ from gateway.errors import BodyTooLarge, InvalidRequest, excerpt
 MAX_NESTING = 128
 NULL = Raw(b"null")
 CUSTOM_PARAMETERS = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+IMAGES = frozenset({"image", "image_url", "input_image"})
 ATTACHMENTS = {
-    "image": "image",
-    "image_url": "image",
-    "input_image": "image",
+    **dict.fromkeys(IMAGES, "image"),
     "document": "document",
     "file": "document",
     "input_file": "document",
@@ -46,6 +46,10 @@ class ContentPart(Struct, gc=False):
     text: str | None = None
     refusal: str | None = None
     encrypted_content: str | None = None
+    # An image stays undecoded here: megabytes of base64 are read off the loop, if at all.
+    image_url: Raw = NULL
+    source: Raw = NULL  # where a proxy leaves Anthropic's
+    detail: Raw = NULL
 
 
 def placeholder(kind: str) -> str:
@@ -53,20 +57,26 @@ def placeholder(kind: str) -> str:
 
 
 def join_parts(
-    content: str | Sequence[ContentPart | str] | None, unknown: UnknownTypes, separator: str = "\n\n"
+    content: str | Sequence[ContentPart | str] | None,
+    unknown: UnknownTypes,
+    separator: str = "\n\n",
+    *,
+    image: ReadImage | None = None,
 ) -> str:
     if content is None or isinstance(content, str):
         return content or ""
-    return separator.join([_part_text(part, unknown) for part in content])
+    return separator.join([_part_text(part, unknown, image) for part in content])
 
 
-def _part_text(part: ContentPart | str, unknown: UnknownTypes) -> str:
+def _part_text(part: ContentPart | str, unknown: UnknownTypes, image: ReadImage | None) -> str:
     if isinstance(part, str):
         return part
     if part.type in TEXTS:
         return part.text or ""
     if part.type == "encrypted_content":  # Codex's name for a subagent's task, which our model wrote as text
         return part.encrypted_content or ""
+    if image and part.type in IMAGES:
+        return image(part.source if part.image_url is NULL else part.image_url, part.detail)
     if part.type not in ATTACHMENTS and part.type != "refusal":
         unknown.note(part.type)
     if part.text is not None or part.type.endswith("text"):
@@ -75,12 +85,14 @@ def _part_text(part: ContentPart | str, unknown: UnknownTypes) -> str:
 
 
 def output_text(
-    output: str | Sequence[ContentPart | str] | dict[str, Raw] | None, unknown: UnknownTypes
+    output: str | Sequence[ContentPart | str] | dict[str, Raw] | None,
+    unknown: UnknownTypes,
+    image: ReadImage | None = None,
 ) -> str:
     """A tool's result. An object is shown as JSON."""
     if isinstance(output, dict):
         return msgspec.json.encode(output).decode(errors="replace")
-    return join_parts(output, unknown)
+    return join_parts(output, unknown, image=image)
 
 
 def without_billing_line(text: str) -> str:

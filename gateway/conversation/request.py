@@ -14,6 +14,7 @@ from gateway.admission.decoding import JsonBytes, decode
 from gateway.admission.sampling import Budget, SamplingFields
 from gateway.admission.values import PART_LIMIT, check_part
 from gateway.conversation.fields import RequestFields
+from gateway.conversation.images import ImageReader
 from gateway.conversation.parts import NULL, read_object
 from gateway.conversation.turns import (
     Assistant,
@@ -109,6 +110,11 @@ class ConversationRequest(RequestFields, kw_only=True, dict=True):
         """Those met so far, in reading the tools and the items."""
         return UnknownTypes()
 
+    @cached_property
+    def images(self) -> ImageReader:
+        """Those met so far in the latest reading of the items."""
+        return ImageReader(sees=False)
+
     def setup_items(self) -> tuple[SetupItem, ...]:
         return ()
 
@@ -139,7 +145,7 @@ class ConversationRequest(RequestFields, kw_only=True, dict=True):
 
     def parts(self, setup: Setup, part_bytes: int | None = None) -> Iterator[tuple[Conversation, bool]]:
         """The conversation, cut before an assistant's turn about every `part_bytes`. True marks the last."""
-        items = self.items()
+        items, self.images = self.items(), ImageReader(sees=setup.max_images > 0)
         ends = list(accumulate(map(len, items))) if part_bytes else []
         due = bisect_right(ends, part_bytes) if part_bytes else len(items)
         turns: list[Turn] = []
@@ -221,6 +227,7 @@ class ConversationRequest(RequestFields, kw_only=True, dict=True):
             parallel_calls=parallel_calls,
             reply_format=reply_format,
             template_arguments=read_object(self.chat_template_kwargs, "chat_template_kwargs") or {},
+            max_images=defaults.max_images,
         )
 
     def _default_thinking(self, defaults: Defaults) -> bool:
@@ -238,7 +245,7 @@ class ConversationRequest(RequestFields, kw_only=True, dict=True):
         items, field = self.items(), self.items_field
         if not items:
             raise InvalidRequest(f"{field}: at least one message is required")
-        harmless_bytes = PART_LIMIT.harmless_bytes
+        harmless_bytes, images = PART_LIMIT.harmless_bytes, self.images
         for index, item in enumerate(items):
             if len(item) > harmless_bytes:
                 check_part(item, f"{field}[{index}]", PART_LIMIT)
@@ -246,6 +253,7 @@ class ConversationRequest(RequestFields, kw_only=True, dict=True):
                 decoded = decoder(item)
             except (msgspec.MsgspecError, ValueError, RecursionError):  # its path is built only on errors
                 decoded = decode(decoder, item, f"{field}[{index}]")
+            images.item = index
             yield index, decoded
 
     def _continued(self, setup: Setup, turns: list[Turn], origins: list[int]) -> Conversation:

@@ -37,6 +37,7 @@ class Setup(Struct, frozen=True, kw_only=True):
     holds_calls: bool = False  # the operator wants a grammar, though the client asks for none
     reply_format: ReplyFormat | None = None
     template_arguments: dict[str, Any] = {}  # variables for a Jinja template
+    max_images: int = 0  # that the model can be shown
 
     @property
     def is_constrained(self) -> bool:
@@ -99,3 +100,4 @@ class Defaults(Struct, frozen=True):
     thinking: bool
     effort: Effort = "high"
     messages_thinking: bool = False  # on Anthropic's API, silence means off
+    max_images: int = 0  # which no request can change

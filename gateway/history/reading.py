@@ -1,6 +1,6 @@
 """What parsing and rendering a body has found, apart from the prompt's text."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cache
 from typing import Generic, NamedTuple, TypeVar
 
@@ -12,6 +12,7 @@ from gateway.admission.values import Values
 from gateway.conversation.request import ConversationRequest
 from gateway.conversation.turns import Conversation, Setup, Turn
 from gateway.history.lookup import HistoryLookup
+from gateway.images.fates import Fate
 from gateway.prompt.interface import Checkpoint, Prompt
 from gateway.tokens.segments import Segments
 from scheduler_bridge.protocol import Ids
@@ -57,6 +58,7 @@ class RenderNotes(Generic[R]):
 
     ending: Prompt  # the last part, which says how the reply begins
     continue_final: bool
+    fates: Sequence[Fate] = ()  # of the conversation's images, once it is tokenized
 
     def __init__(self, parsed: Parsed[R]) -> None:
         self.parsed = parsed

@@ -15,6 +15,7 @@ from typing import Generic
 
 import msgspec
 
+from gateway.conversation.images import MARK
 from gateway.conversation.turns import Assistant, Conversation, User
 from gateway.history.reading import NewHead, Parsed, R, RenderNotes
 from gateway.preprocess.parse import parse_whole
@@ -32,6 +33,10 @@ MIN_HEAD_BYTES = 2048  # a shorter one is encoded faster than it is looked up
 
 class CannotResume(Exception):
     """What follows a known beginning cannot be read without it."""
+
+
+class HasImages(Exception):
+    """The text cannot be encoded part by part, because it has marks whose fate must be decided first."""
 
 
 def render(model: Preprocessor, parsed: Parsed[R]) -> "Rendering[R]":
@@ -71,6 +76,8 @@ class Rendering(Generic[R]):
         part_bytes = min(max(len(self.parsed.body) // PARTS, MIN_PART_BYTES), MAX_PART_BYTES)
         began = time.perf_counter()
         for part in self._render(template, part_bytes if template.only_appends(self.parsed.setup) else None):
+            if self.parsed.request.images.has_marks:
+                raise HasImages
             self.rendering_s += time.perf_counter() - began
             yield part
             began = time.perf_counter()
@@ -109,4 +116,6 @@ class Rendering(Generic[R]):
         if sum(isinstance(turn, Assistant) for turn in turns) > MAX_REPLIES_AFTER_HEAD:
             return None
         source = self.parsed.setup_json + msgspec.msgpack.encode(turns[:count])
+        if self.parsed.request.images.has_marks and MARK.encode() in source:  # it does not say which image
+            return None
         return source if len(source) >= MIN_HEAD_BYTES else None

@@ -4,6 +4,7 @@ from typing import Any, Literal, TypeGuard
 
 from msgspec import Raw, Struct
 
+from gateway.conversation.images import ImageReader, ReadImage
 from gateway.conversation.parts import NULL, ContentPart, instruction, join_parts, output_text, read_arguments
 from gateway.conversation.turns import Assistant, ToolCall, ToolResult, Turn, User
 from gateway.conversation.unknown import UnknownTypes
@@ -55,26 +56,26 @@ class Message(Struct, gc=False):
     tool_call_id: str | None = None
     prefix: bool | None = None
 
-    def turns(self, unknown: UnknownTypes) -> tuple[Turn, ...]:
+    def turns(self, unknown: UnknownTypes, images: ImageReader) -> tuple[Turn, ...]:
         role, content = self.role, self.content
         if role == "assistant":
-            return (self._assistant(unknown),)
+            return (self._assistant(unknown, images),)
         if isinstance(content, list) and role in ("user", "tool") and any(map(_is_result, content)):
-            return _results_and_text(content, self.tool_call_id or "", unknown)
-        text = content if isinstance(content, str) else join_parts(content, unknown)
+            return _results_and_text(content, self.tool_call_id or "", unknown, images.show)
+        text = content if isinstance(content, str) else join_parts(content, unknown, image=images.show)
         if role == "user":
             return (User(text),)
         if role in ("tool", "function"):
             return (ToolResult(self.tool_call_id or "", text),)
         return instruction(role, text)
 
-    def _assistant(self, unknown: UnknownTypes) -> Assistant:
+    def _assistant(self, unknown: UnknownTypes, images: ImageReader) -> Assistant:
         content, thoughts = self.content, self.thinking_blocks
         calls = [each.call() for each in self.tool_calls] if self.tool_calls else []
         if self.function_call and not calls:
             calls = [PastCall(function=self.function_call).call()]
         if isinstance(content, list):
-            content, thoughts, uses = _sort_parts(content, thoughts, unknown)
+            content, thoughts, uses = _sort_parts(content, thoughts, unknown, images.omit)
             calls = calls or uses  # a proxy may send them in both forms
         text = content or self.refusal or ""
         reasoning = self.reasoning_content or (self.reasoning if isinstance(self.reasoning, str) else "")
@@ -87,7 +88,10 @@ class Message(Struct, gc=False):
 
 
 def _sort_parts(
-    parts: list[ChatPart | str], thinking_blocks: list[ChatPart] | None, unknown: UnknownTypes
+    parts: list[ChatPart | str],
+    thinking_blocks: list[ChatPart] | None,
+    unknown: UnknownTypes,
+    image: ReadImage,
 ) -> tuple[str, list[ChatPart] | None, list[ToolCall]]:
     """An assistant's content as its text, its thoughts and its calls."""
     said: list[ChatPart | str] = []
@@ -99,18 +103,20 @@ def _sort_parts(
             calls.append(ToolCall(part.id or "", part.name or "", read_arguments(part.input)))
         else:
             said.append(part)
-    return join_parts(said, unknown), thinking_blocks or thoughts, calls
+    return join_parts(said, unknown, image=image), thinking_blocks or thoughts, calls
 
 
 def _is_result(part: ChatPart | str) -> TypeGuard[ChatPart]:
     return isinstance(part, ChatPart) and part.type == "tool_result"
 
 
-def _results_and_text(parts: list[ChatPart | str], call_id: str, unknown: UnknownTypes) -> tuple[Turn, ...]:
+def _results_and_text(
+    parts: list[ChatPart | str], call_id: str, unknown: UnknownTypes, image: ReadImage
+) -> tuple[Turn, ...]:
     turns: list[Turn] = []
     for part in parts:
         if _is_result(part):
-            turns.append(ToolResult(part.tool_use_id or call_id, output_text(part.content, unknown)))
+            turns.append(ToolResult(part.tool_use_id or call_id, output_text(part.content, unknown, image)))
         else:
-            turns.append(User(join_parts([part], unknown)))
+            turns.append(User(join_parts([part], unknown, image=image)))
     return tuple(turns)

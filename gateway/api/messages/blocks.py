@@ -5,8 +5,10 @@ from typing import Any, Literal
 
 from msgspec import Raw, Struct
 
+from gateway.conversation.images import ImageReader
 from gateway.conversation.parts import (
     ATTACHMENTS,
+    IMAGES,
     NULL,
     placeholder,
     read_arguments,
@@ -40,7 +42,7 @@ IGNORED = frozenset(
 
 class Source(Struct, gc=False):
     type: str = ""
-    data: Raw = NULL  # megabytes of base64 are never decoded
+    data: Raw = NULL  # megabytes of base64 are read off the loop, if at all
     content: "str | list[Block] | None" = None
 
 
@@ -61,6 +63,7 @@ class Block(Struct, gc=False):
     tool_use_id: str | None = None
     content: "str | list[Block] | dict[str, Any] | None" = None  # an object only for a hosted tool
     source: Source | str | None = None
+    image_url: Raw = NULL  # where a proxy leaves OpenAI's
     title: str | None = None
     context: str | None = None
     tool_name: str | None = None
@@ -78,12 +81,13 @@ class BlockReader:
 
     MAX_DEPTH = 4  # a result holds a document, which holds text
 
-    def __init__(self, unknown: UnknownTypes) -> None:
-        self._unknown = unknown
+    def __init__(self, unknown: UnknownTypes, images: ImageReader) -> None:
+        self._unknown, self._images = unknown, images
+        self._role = "user"  # of the current message
         self._loaded: list[str] = []  # the tools that the current message makes available
 
     def turns(self, message: Message) -> list[Turn]:
-        content = message.content or ""
+        content, self._role = message.content or "", message.role
         turns: list[Turn]
         if message.role == "system":
             text = without_billing_line(self._join(content))
@@ -158,6 +162,9 @@ class BlockReader:
 
     def _attachment(self, block: Block, depth: int) -> str:
         source = block.source
+        if block.type in IMAGES:
+            read = self._images.omit if self._role == "assistant" else self._images.show
+            return read(source.data if isinstance(source, Source) else block.image_url, NULL)
         if isinstance(source, Source) and source.type == "text":
             return read_text(source.data)
         if isinstance(source, Source) and source.type == "content":
