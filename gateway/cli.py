@@ -128,6 +128,39 @@ def connect_agent(agent: str, url: str, api_key: str) -> None:
     click.echo(AGENTS[agent].settings(gateway))
 
 
+@main.command("check")
+@click.option(
+    "--url", metavar="URL", default=connect.DEFAULT_URL, show_default=True, help="The running gateway."
+)
+@click.option(
+    "--api-key", metavar="KEY", default="", envvar="FOREBAY_API_KEY", show_envvar=True, help="Your key to it."
+)
+@click.option("--model", metavar="NAME", help="Which of its models to check.  [default: the first]")
+@click.option(
+    "--gsm8k",
+    metavar="FILE",
+    type=click.Path(path_type=Path),
+    help="Also report the accuracy on these questions, in GSM8K's JSON lines form.",
+)
+@click.option(
+    "--long-prompt-tokens",
+    metavar="N",
+    type=click.IntRange(min=256),
+    help="The length of the long prompt.  [default: about 15 s of prefill]",
+)
+@click.option("--json", is_flag=True, help="Print JSON in place of a table.")
+def check_deployment(
+    url: str, api_key: str, model: str | None, gsm8k: Path | None, long_prompt_tokens: int | None, json: bool
+) -> None:
+    """Test whether a running gateway is fit for agents. It exits with 1 if a check fails."""
+    from gateway.commands.check import results, running
+
+    report = running.run(url, api_key, model, gsm8k, long_prompt_tokens)
+    click.echo(results.as_json(report) if json else results.as_table(report))
+    if not report.passed:
+        raise click.exceptions.Exit(1)
+
+
 @main.command("usage")
 @click.option("--url", metavar="URL", help=f"The running gateway.  [default: {connect.DEFAULT_URL}]")
 @click.option(
