@@ -4,7 +4,9 @@ from functools import partial
 
 from gateway.api.checking import check
 from gateway.api.submitting import submit
+from gateway.generation.choice import Choice
 from gateway.generation.generation import Generation
+from gateway.history.cache import CachedRequest, HistoryCache
 from gateway.history.reading import R
 from gateway.http.exchange import Exchange
 from gateway.model import Model
@@ -39,7 +41,15 @@ async def generate(
         exchange.defer(partial(remember, preprocessor, prompt, record))
     generation = await check(model, exchange, prompt)
     await submit(services, exchange, generation)
+    if prompt.cached and len(generation.choices) == 1:
+        exchange.at_end(partial(_remember_reply, preprocessor.history, prompt.cached, generation.choices[0]))
     return prompt, generation
+
+
+def _remember_reply(history: HistoryCache, cached: CachedRequest, choice: Choice) -> None:
+    """The next turn is compared with it. No step has read the last id, so no engine has cached that."""
+    if choice.finish and len(choice.ids) > 1:
+        history.add_reply(cached, choice.ids[:-1])
 
 
 async def prompt_ids(model: Model, exchange: Exchange, kind: type[R]) -> Ids:

@@ -14,6 +14,7 @@ from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Iterator
 
+import numpy as np
 from msgspec import Struct
 from xxhash import xxh3_64_intdigest
 
@@ -21,7 +22,7 @@ from gateway.admission.values import Values
 from gateway.conversation.request import SetupItem
 from gateway.history.heads import Heads
 from scheduler_bridge.prompt_buffer import PromptBuffer
-from scheduler_bridge.protocol import Ids
+from scheduler_bridge.protocol import ID_DTYPE, Ids
 
 STEPS_PER_DOUBLING = 16
 GUESSES, GUESS_BYTES = 8, 512
@@ -97,6 +98,7 @@ class HistoryCache:
         self._index: dict[int, CachedRequest] = {}
         # Each request's index keys and size, least recently used first.
         self._requests: OrderedDict[CachedRequest, tuple[list[int], int]] = OrderedDict()
+        self.replies: dict[CachedRequest, Ids] = {}  # what the model answered to each, once it has
 
     @property
     def used_bytes(self) -> int:
@@ -141,17 +143,28 @@ class HistoryCache:
             return
         self._index.update(dict.fromkeys(keys, cached))
         self._requests[cached] = keys, size
-        self._request_bytes += size
-        while self._request_bytes > self._max_request_bytes:
-            self.remove(next(iter(self._requests)))
+        self._grow(size)
+
+    def add_reply(self, cached: CachedRequest, ids: list[int]) -> None:
+        if cached in self._requests:
+            self.replies[cached] = reply = np.array(ids, ID_DTYPE)
+            keys, size = self._requests[cached]
+            self._requests[cached] = keys, size + reply.nbytes + KEY_BYTES
+            self._grow(reply.nbytes + KEY_BYTES)
 
     def remove(self, cached: CachedRequest) -> None:
         keys, size = self._requests.pop(cached, ((), 0))
         self._request_bytes -= size
+        self.replies.pop(cached, None)
         index = self._index
         for key in keys:
             if index.get(key) is cached:
                 del index[key]
+
+    def _grow(self, size: int) -> None:
+        self._request_bytes += size
+        while self._request_bytes > self._max_request_bytes:
+            self.remove(next(iter(self._requests)))
 
     def _get(self, scope: str, key: int) -> CachedRequest | None:
         cached = self._index.get(key)

@@ -9,6 +9,7 @@ from gateway.admission.decoding import mend_surrogates
 from gateway.history.cache import CachedRequest
 from gateway.history.spans import common_length
 from gateway.observe.record import Divergence
+from scheduler_bridge.protocol import Ids
 
 
 class _Setup(msgspec.Struct):
@@ -46,6 +47,20 @@ def find_divergence(old: CachedRequest, new: CachedRequest, known_equal_ids: int
     if not turn and _role(old, index) in ("system", "developer"):
         return Divergence("system", index, lost)
     return Divergence("message", index, lost)
+
+
+def changed_reply_tokens(old: CachedRequest, reply: Ids, new: CachedRequest) -> int:
+    """How much of the reply to `old` the engine must read again, because `new` spells it with other ids.
+
+    That happens when `[1,2]` comes back as `[1, 2]`, or when the reasoning is left out. `new` extends `old`.
+    """
+    if len(new.resume_points) <= len(old.resume_points):  # the same turn again, without the reply
+        return 0
+    header = old.resume_points[-1].id_offset
+    if old.ids[header:].tobytes() != new.ids[header : len(old.ids)].tobytes():
+        return len(reply)
+    replayed = new.ids[len(old.ids) : len(old.ids) + len(reply)]
+    return len(reply) - common_length(reply.data.cast("B"), replayed.tobytes()) // reply.itemsize
 
 
 def _role(cached: CachedRequest, index: int) -> object:

@@ -29,7 +29,7 @@ from xxhash import xxh3_64_intdigest
 from gateway.admission.values import CONVERSATION_LIMIT, Values, count_values
 from gateway.conversation.turns import Assistant, Defaults, ToolCall, Turn, User
 from gateway.history.cache import CachedRequest, HistoryCache, ResumePoint, hash_messages, hashes_within
-from gateway.history.divergence import find_divergence
+from gateway.history.divergence import changed_reply_tokens, find_divergence
 from gateway.history.lookup import HistoryLookup, RawBody, Resumption
 from gateway.history.reading import Parsed, R, RenderNotes, split
 from gateway.history.spans import SEPARATOR, common_length, item_ends, offset_in
@@ -46,6 +46,14 @@ class PromptTokens(NamedTuple):
     ids: Ids  # of the whole prompt
     control_offsets: list[int]  # of what was rendered, counted from the end of the known ids
     buffer: PromptBuffer | None = None
+
+
+class Remembered(NamedTuple):
+    """A request as it was cached, and why it will miss a part of the engine's cache."""
+
+    cached: CachedRequest | None = None
+    divergence: Divergence | None = None
+    changed_reply_tokens: int = 0
 
 
 def find(history: HistoryCache, raw: RawBody) -> Resumption | None:
@@ -101,14 +109,14 @@ def remember(
     notes: RenderNotes[R],
     tokens: PromptTokens,
     resumption: Resumption | None,
-) -> Divergence | None:
+) -> Remembered:
     """Keep a request for the next turn. Says how it differs from the last one, unless it extends that."""
     items = notes.parsed.request.items()
     if not resumption and not (items and offset_in(notes.parsed.source, items[0]) == raw.start):
-        return None
+        return Remembered()
     cached = _cached_request(raw, notes, tokens, resumption)
     if not cached.resume_points:
-        return None
+        return Remembered()
     previous, known_equal_ids = None, 0
     if resumption:
         previous, known_equal_ids = resumption.cached, resumption.point.id_offset
@@ -116,10 +124,12 @@ def remember(
         previous = history.by_fingerprint(raw.scope, cached.fingerprints)
     history.add(cached, len(raw.body))
     if previous is None:
-        return None
-    if (divergence := find_divergence(previous, cached, known_equal_ids)) is None:
-        history.remove(previous)  # after a fork it stays, because the other branch may go on
-    return divergence
+        return Remembered(cached)
+    if divergence := find_divergence(previous, cached, known_equal_ids):
+        return Remembered(cached, divergence)  # `previous` stays, because the other branch may go on
+    reply = history.replies.get(previous)
+    history.remove(previous)
+    return Remembered(cached, None, 0 if reply is None else changed_reply_tokens(previous, reply, cached))
 
 
 def _cached_request(

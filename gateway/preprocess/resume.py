@@ -34,4 +34,6 @@ def remember(model: Preprocessor, prompt: TokenizedPrompt[R], record: Record) ->
         head_ids = tokens.ids[: tokens.control_offsets[head.controls]]
         model.history.heads.add_ids(lookup.scope, head.source, head_ids)
     if lookup.raw:
-        record.divergence = resuming.remember(model.history, lookup.raw, notes, tokens, lookup.resumption)
+        prompt.cached, record.divergence, record.changed_reply_tokens = resuming.remember(
+            model.history, lookup.raw, notes, tokens, lookup.resumption
+        )

@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from gateway.conversation.turns import Setup
 from gateway.errors import RequestError
+from gateway.history.cache import CachedRequest
 from gateway.history.reading import Parsed, R, RenderNotes
 from gateway.history.resuming import PromptTokens
 from gateway.observe.record import Record
@@ -39,6 +40,7 @@ class TokenizedPrompt(Struct, Generic[R]):
     is_next_turn: bool  # it was resumed at an earlier reply
     # The number of the `PromptBuffer` that holds `ids`, if this turn extended the previous turn's buffer.
     buffer_number: int | None
+    cached: CachedRequest | None = None  # once it has been remembered
 
 
 async def tokenize(

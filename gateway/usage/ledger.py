@@ -147,6 +147,9 @@ class Ledger:
             if divergence := meter.record.divergence:
                 minutes[minute, key, "lost_prompts", divergence.at] += 1
                 minutes[minute, key, "lost_tokens", divergence.at] += divergence.lost_tokens
+            elif lost_tokens := meter.record.changed_reply_tokens:
+                minutes[minute, key, "lost_prompts", "reply"] += 1
+                minutes[minute, key, "lost_tokens", "reply"] += lost_tokens
         meter.counted = tokens
         row.prompt_tokens += prompt
         row.cached_tokens += cached

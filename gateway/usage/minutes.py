@@ -28,7 +28,7 @@ class Period(Struct):
 
 
 class Loss(Struct):
-    cause: str  # as `Divergence.at`
+    cause: str  # as `Divergence.at`, or "reply"
     prompts: int
     tokens: int
 

@@ -10,6 +10,7 @@ const CAUSES = {
   tools: "The tools changed",
   message: "An earlier message changed",
   settings: "A setting changed",
+  reply: "A reply came back changed",
 };
 
 const hitShare = (period) => (period.prompt_tokens ? period.cached_tokens / period.prompt_tokens : null);
