@@ -61,7 +61,7 @@ class Choice:
             new_ids += output.ids
             self.logprobs += output.logprobs
             self.prompt_logprobs = output.prompt_logprobs or self.prompt_logprobs
-            if output.cached_tokens and not self.ids and "empty_turn" not in self.repairs:
+            if output.cached_tokens and "empty_turn" not in self.repairs:
                 self.cached_tokens = min(output.cached_tokens, len(self.prompt_ids))
         self.ids += new_ids
         return self._read(new_ids, outputs[-1].finish)

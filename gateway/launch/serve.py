@@ -82,7 +82,7 @@ def _start(stack: ExitStack, children: Sequence[Child], patience_s: float) -> No
 def _check_early(settings: GatewaySettings) -> None:
     """What would otherwise be found by two processes, or after a long download."""
     if not settings.scheduler:
-        engines.check_installed(settings.engine)
+        engines.check_usable(settings)
     model_files.fetch(settings.model, settings.revision)
 
 

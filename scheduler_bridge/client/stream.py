@@ -60,6 +60,7 @@ class ReplyStream:
         self._mover: asyncio.Task[object] | None = None
         self._siblings = siblings or Siblings()
         self._early_end: Output | None = None
+        self._is_resumed = False  # its scheduler's prompt ends with ids that were generated before
 
     async def open(self) -> None:
         """Await a scheduler's acceptance, or raise NotAccepted."""
@@ -112,6 +113,8 @@ class ReplyStream:
             return
         if output.finish != "error":
             self._generated.extend(output.ids)
+            if self._is_resumed and output.cached_tokens:  # of another prompt than the client's
+                output = replace(output, cached_tokens=None)
             if output.finish != "length" or len(self._generated) >= self._request.sampling.max_tokens:
                 self._deliver(output)
                 return
@@ -153,6 +156,7 @@ class ReplyStream:
     async def _resume(self, suits: Callable[[Link], bool], end: Output) -> bool:
         """Place what is left of the request. If no scheduler takes it, deliver `end` and return False."""
         request = remainder(self._request, self._generated)
+        self._is_resumed = bool(self._generated)
         ids = np.concatenate([self._ids, np.array(self._generated, ID_DTYPE)])
         loop = asyncio.get_running_loop()
         deadline = loop.time() + MOVE_PATIENCE_S

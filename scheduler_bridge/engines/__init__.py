@@ -45,10 +45,6 @@ def check_usable(settings: SchedulerSettings) -> None:
         return
     if settings.engine_args and engine in ("builtin", "sim"):
         raise StartupError(f"--engine {engine} takes no arguments after `--`; remove them")
-    check_installed(engine)
-
-
-def check_installed(engine: str) -> None:
     packages, remedy = REQUIREMENTS[engine]
     for package in packages:
         if find_spec(package) is None:

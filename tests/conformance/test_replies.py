@@ -88,6 +88,9 @@ def test_each_id_has_its_logprob_and_the_likeliest_others(small):
 @pytest.mark.parametrize("temperature", [0, 0.5])
 def test_logprobs_of_named_ids_are_the_models_own_at_any_temperature(small, temperature):
     small.only_with_a_model()
+    if small.server and small.engine == "sglang" and temperature:
+        assert "launch it with SGLANG_RETURN_ORIGINAL_LOGPROB=1" in small.scheduler.log()
+        pytest.skip("under its default launch, SGLang's server applies the temperature first")
     named = [7, COUNTING_GOES_ON[0]]
     sampling = {"max_new_tokens": 1, "temperature": temperature}
     reply = small.generate(COUNTING, sampling, return_logprob=True, token_ids_logprob=named)
@@ -128,7 +131,20 @@ def test_prompt_logprobs_are_the_models_own_at_any_temperature(small, start):
     assert len(meta["output_token_logprobs"]) == 2
 
 
-def test_each_prompt_id_has_the_likeliest_others_and_the_named_ones(small):
+def test_each_prompt_id_has_the_likeliest_others(small):
+    meta = scored(small, COUNTING, 2, top_logprobs_num=3)
+    _, *rest = zip(meta["input_token_logprobs"], meta["input_top_logprobs"], strict=True)
+    assert len(rest) == len(COUNTING) - 3
+    for chosen, top in rest:
+        assert len(top) == 3 and 0 >= top[0][0] >= top[1][0] >= top[2][0]
+        assert top[0][0] >= chosen[0] - 1e-6
+
+
+def test_each_prompt_id_has_the_named_ones_too(small):
+    if small.engine == "vllm":
+        with pytest.raises(AssertionError, match="token_ids_logprob: on vLLM these are for the reply only"):
+            scored(small, COUNTING, 2, token_ids_logprob=[28, 7])
+        return
     meta = scored(small, COUNTING, 2, top_logprobs_num=3, token_ids_logprob=[28, 7])
     keys = ("input_token_logprobs", "input_top_logprobs", "input_token_ids_logprobs")
     first, *rest = zip(*(meta[key] for key in keys), strict=True)

@@ -5,22 +5,32 @@ import pytest
 
 from scheduler_bridge.engines.embedded.outputs import (
     LOWEST_LOGPROB,
+    Refusal,
     cut_at_stop,
     finite,
     grammar_error,
     stop_ids,
+    without_new_ids,
 )
 from scheduler_bridge.engines.interface import Start
 from scheduler_bridge.engines.sglang import requests as sglang
 from scheduler_bridge.engines.vllm import requests as vllm
-from scheduler_bridge.protocol import Constraint, Logprobs, Output, Reasoning, Sampling, Submit
+from scheduler_bridge.protocol import (
+    MAX_PROMPT_LOGPROBS,
+    Constraint,
+    Logprobs,
+    Output,
+    Reasoning,
+    Sampling,
+    Submit,
+)
 
 THINK, END_THINK = 90, 91
 STOPS = frozenset({2})
 
 
 def start(ids=(5, 6), sampling=None, **fields):
-    request = Submit(id="a" * 32, sampling=Sampling(max_tokens=8, **(sampling or {})), **fields)
+    request = Submit(id="a" * 32, sampling=Sampling(**{"max_tokens": 8} | (sampling or {})), **fields)
     return Start(request, np.array(ids, dtype="<u4"))
 
 
@@ -41,7 +51,7 @@ def test_every_sampling_field_reaches_both_engines():
         "top_logprobs": 0,
         "logprob_ids": (4,),
     }
-    assert {"max_tokens", *changes} == set(Sampling.__struct_fields__)
+    assert {"max_tokens", "prompt_logprobs_from", *changes} == set(Sampling.__struct_fields__)
 
     def mapped(sampling):
         request = start(sampling=sampling)
@@ -169,6 +179,36 @@ def test_sglangs_cumulative_chunks_give_each_id_and_logprob_once():
         Logprobs(-2.0, [(8, -2.0)]),
         Logprobs(LOWEST_LOGPROB, [(9, LOWEST_LOGPROB)]),
     ]
+
+
+def test_sglangs_prompt_logprobs_cross_once_and_start_at_the_position_asked_for():
+    request = start([4, 5, 6], {"top_logprobs": 0, "prompt_logprobs_from": 2}).request
+    assert sglang.generate_arguments(request, STOPS, 0)["logprob_start_len"] == 1
+    meta = {"finish_reason": None, "cached_tokens": 0, "output_token_logprobs": [[-1.0, 7, None]]}
+    meta["input_token_logprobs"] = [[None, 5, None], [-3.0, 6, None]]
+    reader = sglang.ChunkReader(request)
+    outputs = [reader.read({"output_ids": [7], "meta_info": meta}) for _ in range(2)]
+    assert [output.prompt_logprobs for output in outputs] == [[Logprobs(-3.0)], []]
+
+
+def test_vllms_prompt_logprobs_are_cut_to_the_positions_asked_for():
+    asked = start([4, 5, 6], {"top_logprobs": 1, "prompt_logprobs_from": 2})
+    assert vllm.sampling_arguments(asked, STOPS, None)["prompt_logprobs"] == 1
+    rows = [None, {5: -1.0}, {6: -3.0, 9: -0.5}]
+    assert vllm.prompt_logprobs(asked, rows.__getitem__) == [Logprobs(-3.0, [(9, -0.5)])]
+
+
+def test_the_limit_on_prompt_logprobs_counts_all_that_vllm_would_score():
+    length = MAX_PROMPT_LOGPROBS // 2 + 2
+    asked = start([5] * length, {"top_logprobs": 1, "prompt_logprobs_from": length - 1})
+    with pytest.raises(Refusal, match=f"at most {MAX_PROMPT_LOGPROBS}"):
+        vllm.sampling_arguments(asked, STOPS, None)
+
+
+def test_the_id_that_vllm_samples_for_zero_new_tokens_is_dropped_even_if_it_stops():
+    assert vllm.sampling_arguments(start(sampling={"max_tokens": 0}), STOPS, None)["max_tokens"] == 1
+    sampled = Output("a", [2], "stop", 3, [Logprobs(-1.0)], prompt_logprobs=[Logprobs(-2.0)])
+    assert without_new_ids(sampled) == Output("a", [], "length", 3, prompt_logprobs=[Logprobs(-2.0)])
 
 
 def test_logprobs_are_finite():

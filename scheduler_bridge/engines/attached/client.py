@@ -59,8 +59,14 @@ class EngineClient:
     async def events(
         self, path: str, body: Mapping[str, Any], headers: Mapping[str, str]
     ) -> AsyncGenerator[Any, None]:
-        """The JSON of each server-sent event. Closing the generator early closes the connection."""
+        """The JSON of each server-sent event, or of the one answer to a body that asks for no stream.
+
+        Closing the generator early closes the connection.
+        """
         async with self._request(path, body, headers, None) as response:
+            if not body["stream"]:
+                yield orjson.loads(await response.read())
+                return
             # aiohttp's own lines have a limit, and one event may hold a whole prompt.
             pending = bytearray()
             async for data in response.content.iter_any():

@@ -19,7 +19,7 @@ from scheduler_bridge.engines.embedded.relay import Relay
 from scheduler_bridge.engines.embedded.versions import version_warnings
 from scheduler_bridge.engines.embedded.warm_up import own_request
 from scheduler_bridge.engines.interface import Channel, Start
-from scheduler_bridge.errors import StartupError
+from scheduler_bridge.errors import EngineDied, StartupError
 from scheduler_bridge.model_files import fetch
 from scheduler_bridge.protocol import Constraint, EngineInfo, EngineStats, Output, Reasoning, Sampling, Submit
 from scheduler_bridge.settings import SchedulerSettings
@@ -119,6 +119,9 @@ class AttachedEngine(ABC):
         stall_timeout_s = self._settings.stall_timeout_beside(self.info.step_timeout_s)
         try:
             self._runner.run(Relay(self, channel, self._files.eos_ids, stall_timeout_s, POLL_S).serve())
+        except EngineDied as death:
+            self._cause_of_death = str(death)
+            raise
         finally:
             self._close()
 
@@ -144,7 +147,12 @@ class AttachedEngine(ABC):
     async def trial(self, start: Start) -> list[Output]:
         """Run a request of our own. Raises Refusal."""
         stops = stop_ids(start.request.sampling, self._files.eos_ids)
-        return [output async for output in self.generate(start, stops)]
+        outputs = [output async for output in self.generate(start, stops)]
+        if outputs and outputs[-1].invalid:
+            raise Refusal(outputs[-1].error)
+        if not outputs or outputs[-1].error:
+            raise ErrorAnswer(500, outputs[-1].error if outputs else "")
+        return outputs
 
     async def why_refused(self, constraint: Constraint) -> str | None:
         # After `</think>`, every reasoning parser lets the constraint bind at once.
@@ -167,7 +175,14 @@ class AttachedEngine(ABC):
         return EngineClient(self._url, self._settings.engine_api_key)
 
     def _close(self) -> None:
-        self._runner.run(self._client.close())
+        async def end_requests() -> None:
+            tasks = asyncio.all_tasks() - {asyncio.current_task()}
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+            await self._client.close()
+
+        self._runner.run(end_requests())
         self._runner.close()
 
     async def _attach(self) -> None:

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from scheduler_bridge.engines.embedded.arguments import one_line
 from scheduler_bridge.protocol import Output, Sampling
 
+CAPABILITIES = frozenset({"prompt_logprobs", "zero_tokens"})  # of either engine, under any launch
 LOWEST_LOGPROB = -9999.0  # what OpenAI's API reports for an impossible token
 
 _XGRAMMAR_LOCATION = re.compile(r"\[\d\d:\d\d:\d\d\] \S+:\d+: ")
@@ -31,6 +32,13 @@ def cut_at_stop(output: Output, stops: frozenset[int]) -> Output:
         return output
     end = next(at for at, token in enumerate(output.ids, 1) if token in stops)
     return replace(output, ids=output.ids[:end], logprobs=output.logprobs[:end], finish="stop")
+
+
+def without_new_ids(output: Output) -> Output:
+    """The end of a request for no new tokens. vLLM has to sample one all the same."""
+    if output.finish == "error":
+        return output
+    return replace(output, ids=[], logprobs=[], finish=output.finish and "length")
 
 
 def grammar_error(error: BaseException) -> ValueError:

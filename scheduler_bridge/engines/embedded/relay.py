@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from scheduler_bridge.background import Retries
 from scheduler_bridge.engines.embedded.arguments import one_line
-from scheduler_bridge.engines.embedded.outputs import Refusal, cut_at_stop, stop_ids
+from scheduler_bridge.engines.embedded.outputs import Refusal, cut_at_stop, stop_ids, without_new_ids
 from scheduler_bridge.engines.interface import Cancel, Channel, Flush, Start, Stop
 from scheduler_bridge.errors import EngineDied
 from scheduler_bridge.protocol import EngineStats, Output
@@ -138,7 +138,9 @@ class Relay:
                     if has_cached_tokens:
                         output = replace(output, cached_tokens=None)
                     has_cached_tokens = has_cached_tokens or output.cached_tokens is not None
-                    output = cut_at_stop(output, stops)
+                    output = (
+                        cut_at_stop(output, stops) if request.sampling.max_tokens else without_new_ids(output)
+                    )
                     self._emit(output)
                     if request.rank is not None:
                         self._outputs_by_rank[request.rank] += 1

@@ -1,5 +1,6 @@
 """A running SGLang server, reached through its `/generate`."""
 
+import math
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing, suppress
 from typing import Any
@@ -8,11 +9,13 @@ from scheduler_bridge import engine_metrics
 from scheduler_bridge.engines.attached.client import ErrorAnswer, Unreachable, without_nulls
 from scheduler_bridge.engines.attached.engine import AttachedEngine, Lack
 from scheduler_bridge.engines.embedded.arguments import reasoning_family
+from scheduler_bridge.engines.embedded.outputs import Refusal
+from scheduler_bridge.engines.embedded.warm_up import own_request
 from scheduler_bridge.engines.interface import Start
 from scheduler_bridge.engines.sglang import requests
 from scheduler_bridge.engines.sglang.state import GRAPH_PASSES, State, prefill_steps, read_loads
 from scheduler_bridge.errors import StartupError
-from scheduler_bridge.protocol import EngineInfo, EngineStats, Output, Submit
+from scheduler_bridge.protocol import EngineInfo, EngineStats, Output, Sampling, Submit
 
 LOADS = "/v1/loads?include=core"
 POLLS_PER_METRICS_PAGE = 5  # the page is costly to write
@@ -60,6 +63,11 @@ class AttachedSGLang(AttachedEngine):
                 "--incremental-streaming-output",
             ),
             (
+                await self._logprobs_ignore_temperature(),
+                "logprobs from before the temperature",
+                "SGLANG_RETURN_ORIGINAL_LOGPROB=1",
+            ),
+            (
                 state.arguments["enable_metrics"],
                 "counts of graph and eager prefill steps",
                 "--enable-metrics",
@@ -69,11 +77,23 @@ class AttachedSGLang(AttachedEngine):
         info = state.describe(self._files.vocab_size, state.most_reserved_tokens, capabilities)
         return info, [Lack(what, remedy) for offered, what, remedy in offers if not offered]
 
+    async def _logprobs_ignore_temperature(self) -> bool:
+        """A variable decides that, and the server does not report its variables."""
+        values = []
+        with suppress(Refusal):
+            for temperature in (1.0, 0.1):
+                sampling = Sampling(1, temperature=temperature, top_logprobs=0, logprob_ids=(0,))
+                values.append((await self.trial(own_request([0], sampling)))[0].logprobs[0].requested[0][1])
+            return math.isclose(*values, rel_tol=0.02)
+        return True  # it gives no logprobs at all
+
     def why_unable(self, request: Submit) -> str | None:
         return requests.why_unable(request, speculates=self._state.speculates) or super().why_unable(request)
 
     async def request(self, start: Start, stops: frozenset[int]) -> AsyncGenerator[Output, None]:
         body: dict[str, Any] = requests.generate_arguments(start.request, stops, self._state.priority_sign)
+        # Each event of a stream would repeat all of the prompt's logprobs.
+        body["stream"] = start.request.sampling.prompt_logprobs_from is None
         body = without_nulls(
             body | {"input_ids": start.ids, "sampling_params": without_nulls(body["sampling_params"])}
         )
@@ -90,7 +110,8 @@ class AttachedSGLang(AttachedEngine):
                         yield output
         finally:
             self._preemptions += reader.retractions
-            if last is None:  # SGLang takes seconds to notice a closed connection
+            # SGLang takes seconds to notice a closed connection.
+            if last is None and not self._cause_of_death:
                 with suppress(Unreachable, ErrorAnswer):
                     await self._client.read("/abort_request", {"rid": start.request.id})
         if last:

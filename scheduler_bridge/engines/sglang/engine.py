@@ -89,7 +89,7 @@ class SGLangEngine:
             reaper.start()
             self._engine = Engine(server_args=args)
             if self._engine.tokenizer_manager is None:  # on the other nodes, `Engine` blocks until the end
-                raise StartupError(f"SGLang's processes on node {args.node_rank} have ended")
+                raise StartupError("SGLang's processes on this node have ended")
             self._manager: TokenizerManager = self._engine.tokenizer_manager
             self._state = state = State(self._engine.get_server_info())
 
@@ -106,7 +106,7 @@ class SGLangEngine:
             self.info = state.describe(vocab_size, self._manager.num_reserved_tokens, capabilities)
             self.max_batch_requests = slots(settings, state.slots, is_stated="max_running_requests" in stated)
             announce(*launch.notices(settings, self.info.graph_max_context))
-            if not args.skip_server_warmup:
+            if not stated.get("skip_server_warmup"):
                 announce("warming SGLang up, which may compile kernels")
                 self._loop.run_until_complete(warm_up(self, self.info))
             self._loop.run_until_complete(self._manager.freeze_gc())

@@ -21,12 +21,14 @@ def why_unable(request: Submit, *, speculates: bool) -> str | None:
 
 def generate_arguments(request: Submit, stops: frozenset[int], priority_sign: int) -> dict[str, Any]:
     """For `Engine.async_generate` and for `/generate`, beside the prompt."""
-    sampling = request.sampling
+    sampling, scored_from = request.sampling, request.sampling.prompt_logprobs_from
     return {
         "rid": request.id,  # SGLang aborts by prefix, which is exact for ids of one length
         "sampling_params": _sampling_params(request, stops),
         "stream": True,
         "return_logprob": sampling.top_logprobs is not None,
+        # SGLang gives the id at this position no value, and reuses its cache only up to there.
+        "logprob_start_len": None if scored_from is None else scored_from - 1,
         "top_logprobs_num": sampling.top_logprobs,
         "token_ids_logprob": list(sampling.logprob_ids) or None,
         "require_reasoning": request.reasoning is not None,
@@ -68,6 +70,7 @@ class ChunkReader:
         self.retractions = 0
         self._request, self._cumulative = request, cumulative
         self._repeated = 0
+        self._owes_prompt_logprobs = request.sampling.prompt_logprobs_from is not None
 
     def read(self, chunk: Mapping[str, Any]) -> Output:
         request, meta = self._request, chunk["meta_info"]
@@ -80,7 +83,7 @@ class ChunkReader:
         first = self._repeated
         if self._cumulative:
             self._repeated = len(chunk["output_ids"])
-        logprobs = []
+        logprobs, prompt_logprobs = [], []
         if request.sampling.top_logprobs is not None:
             rows = (
                 meta["output_token_logprobs"],
@@ -88,12 +91,21 @@ class ChunkReader:
                 meta.get("output_token_ids_logprobs"),
             )
             logprobs = _logprobs(*rows, first)
+        if self._owes_prompt_logprobs and (chunk["output_ids"] or finish):  # every later chunk repeats them
+            self._owes_prompt_logprobs = False
+            rows = (
+                meta["input_token_logprobs"],
+                meta.get("input_top_logprobs"),
+                meta.get("input_token_ids_logprobs"),
+            )
+            prompt_logprobs = _logprobs(*rows, 1)
         return Output(
             request.id,
             ids=chunk["output_ids"][first:],
             finish=finish.get("type"),
             cached_tokens=meta["cached_tokens"],
             logprobs=logprobs,
+            prompt_logprobs=prompt_logprobs,
         )
 
 

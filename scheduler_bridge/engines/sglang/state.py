@@ -6,6 +6,7 @@ from typing import Any
 
 from prometheus_client.metrics_core import Metric
 
+from scheduler_bridge.engines.embedded.outputs import CAPABILITIES
 from scheduler_bridge.protocol import EngineInfo, EngineStats
 
 GRAPH_PASSES = "sglang:cuda_graph_passes_total"
@@ -52,7 +53,7 @@ class State:
             ranks=len(self._ranks),
             graph_max_context=graph_max_context(self.arguments, context_length),
             step_timeout_s=self.arguments["watchdog_timeout"],
-            capabilities=frozenset(capabilities).union(["constraints"] if self.has_xgrammar else []),
+            capabilities=CAPABILITIES.union(capabilities, ["constraints"] if self.has_xgrammar else []),
             details={
                 "version": self._info["version"],
                 "prefill_graph_memory_gb": float(self.arguments["memory_usage"]["graph"]["prefill"]),

@@ -14,7 +14,7 @@ from scheduler_bridge import engine_metrics
 from scheduler_bridge.engines.attached.client import ErrorAnswer, Unreachable, without_nulls
 from scheduler_bridge.engines.attached.engine import ONE_TOKEN, AttachedEngine, Lack
 from scheduler_bridge.engines.embedded.arguments import announce, reasoning_family
-from scheduler_bridge.engines.embedded.outputs import Refusal
+from scheduler_bridge.engines.embedded.outputs import CAPABILITIES, Refusal
 from scheduler_bridge.engines.embedded.warm_up import own_request
 from scheduler_bridge.engines.interface import Start
 from scheduler_bridge.engines.vllm import requests
@@ -73,7 +73,7 @@ class AttachedVllm(AttachedEngine):
             max_prompt_tokens=context_length - 1,
             vocab_size=self._files.vocab_size,
             ranks=ranks or 1,
-            capabilities=frozenset(name for name, offered in capabilities.items() if offered),
+            capabilities=CAPABILITIES.union(name for name, offered in capabilities.items() if offered),
             details={"version": version},
         )
         return info, [Lack(what, remedy) for offered, what, remedy in offers if not offered]
@@ -99,13 +99,14 @@ class AttachedVllm(AttachedEngine):
         with self._logprob_kinds.admit(request.sampling):
             async with aclosing(self._client.events("/v1/completions", body, headers)) as chunks:
                 async for chunk in chunks:
-                    if not chunk["choices"]:  # the usage, which follows the reply's end
+                    for choice in chunk["choices"]:
+                        if (output := _to_output(start, choice)).finish:
+                            last = output
+                        else:
+                            yield output
+                    if last and chunk.get("usage"):  # in a stream, it follows the reply's end
                         details = chunk["usage"].get("prompt_tokens_details") or {}
-                        last = last and replace(last, cached_tokens=details.get("cached_tokens"))
-                    elif (output := _to_output(request, chunk["choices"][0])).finish:
-                        last = output
-                    else:
-                        yield output
+                        last = replace(last, cached_tokens=details.get("cached_tokens"))
         if last:
             yield last
 
@@ -148,6 +149,7 @@ class AttachedVllm(AttachedEngine):
 
 def completion_body(start: Start, stops: frozenset[int], think_id: int | None) -> dict[str, Any]:
     request = start.request
+    streams = request.sampling.prompt_logprobs_from is None  # no stream has the prompt's logprobs
     body = requests.sampling_arguments(start, stops, think_id) | {
         "prompt": start.ids,
         "request_id": request.id,
@@ -156,15 +158,22 @@ def completion_body(start: Start, stops: frozenset[int], think_id: int | None) -
         "structured_outputs": request.constraint and requests.structured_arguments(request.constraint),
         "logit_bias": {str(token): bias for token, bias in request.sampling.logit_bias.items()} or None,
         "logprobs": request.sampling.top_logprobs,
-        "stream": True,
-        "stream_options": {"include_usage": True},
+        "stream": streams,
+        "stream_options": {"include_usage": True} if streams else None,
         "return_token_ids": True,
         "return_tokens_as_token_ids": True,
     }
     return without_nulls(body)
 
 
-def _to_output(request: Submit, choice: Mapping[str, Any]) -> Output:
+def _to_output(start: Start, choice: Mapping[str, Any]) -> Output:
     tops = choice["logprobs"]["top_logprobs"] if choice.get("logprobs") else ()
     rows = [{int(token.removeprefix("token_id:")): logprob for token, logprob in top.items()} for top in tops]
-    return requests.to_output(request, choice["token_ids"], choice.get("finish_reason"), rows, None)
+    output = requests.to_output(start.request, choice["token_ids"], choice.get("finish_reason"), rows, None)
+    if not (output.ids and (scored := choice.get("prompt_logprobs"))):
+        return output
+
+    def row_at(at: int) -> dict[int, float]:
+        return {int(token): entry["logprob"] for token, entry in scored[at].items()}
+
+    return replace(output, prompt_logprobs=requests.prompt_logprobs(start, row_at))

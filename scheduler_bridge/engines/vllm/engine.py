@@ -11,10 +11,12 @@ from contextlib import aclosing
 from typing import Any
 
 import vllm.envs
+from msgspec.structs import replace
 from vllm.config import VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.exceptions import VLLMClientError
 from vllm.inputs import tokens_input
+from vllm.logprobs import Logprob
 from vllm.outputs import RequestOutput
 from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
@@ -35,7 +37,7 @@ from scheduler_bridge.engines.embedded.arguments import (
     starting,
     stated_options,
 )
-from scheduler_bridge.engines.embedded.outputs import Refusal, grammar_error
+from scheduler_bridge.engines.embedded.outputs import CAPABILITIES, Refusal, grammar_error
 from scheduler_bridge.engines.embedded.relay import Relay
 from scheduler_bridge.engines.embedded.versions import release, version_warnings
 from scheduler_bridge.engines.embedded.warm_up import warm_up
@@ -132,7 +134,7 @@ class VllmEngine:
             self._rank_cache_tokens: int = config.cache_config.kv_cache_size_tokens or 0
             speculation, rank_slots = config.speculative_config, config.scheduler_config.max_num_seqs
             self._plain_speculation = speculation is not None and release(__version__) < (0, 35)
-            drafts = (speculation and speculation.num_speculative_tokens) or 0
+            drafts = (speculation.num_speculative_tokens or 0) if speculation else 0
             counter.most_decode_tokens = rank_slots * (1 + drafts)
             self.max_batch_requests = slots(
                 settings, rank_slots * self.info.ranks, is_stated="max_num_seqs" in stated
@@ -171,7 +173,7 @@ class VllmEngine:
                 results = self._llm.generate(prompt, sampling, **requests.generate_arguments(request))
                 async with aclosing(results):
                     async for result in results:
-                        yield _to_output(request, result)
+                        yield _to_output(start, result)
         except VLLMClientError as error:
             raise Refusal(str(error)) from error
 
@@ -193,11 +195,21 @@ def _structured(constraint: Constraint) -> StructuredOutputsParams:
     return StructuredOutputsParams(**requests.structured_arguments(constraint))
 
 
-def _to_output(request: Submit, result: RequestOutput) -> Output:
+def _to_output(start: Start, result: RequestOutput) -> Output:
     completion = result.outputs[0]
-    rows = [{token: entry.logprob for token, entry in row.items()} for row in completion.logprobs or ()]
-    ids = list(completion.token_ids)
-    return requests.to_output(request, ids, completion.finish_reason, rows, result.num_cached_tokens or 0)
+    ids, rows = list(completion.token_ids), [_values(row) for row in completion.logprobs or ()]
+    output = requests.to_output(
+        start.request, ids, completion.finish_reason, rows, result.num_cached_tokens or 0
+    )
+    if output.ids and (scored := result.prompt_logprobs):  # in the first result only
+        return replace(
+            output, prompt_logprobs=requests.prompt_logprobs(start, lambda at: _values(scored[at] or {}))
+        )
+    return output
+
+
+def _values(row: Mapping[int, Logprob]) -> dict[int, float]:
+    return {token: entry.logprob for token, entry in row.items()}
 
 
 def _describe(config: VllmConfig) -> EngineInfo:
@@ -214,7 +226,9 @@ def _describe(config: VllmConfig) -> EngineInfo:
         ranks=config.parallel_config.data_parallel_size,
         graph_max_context=context_length if graphs else None,
         step_timeout_s=vllm.envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS,
-        capabilities=frozenset({"constraints", "engine_metrics", *(["thinking_budget"] if budgets else [])}),
+        capabilities=CAPABILITIES.union(
+            ["constraints", "engine_metrics"], ["thinking_budget"] if budgets else []
+        ),
         details={
             "version": __version__,
             "dtype": str(config.model_config.dtype).removeprefix("torch."),

@@ -1,15 +1,24 @@
 """A request in vLLM's terms, and its outputs in ours."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, cast
 
 import numpy as np
 
-from scheduler_bridge.engines.embedded.outputs import finite
+from scheduler_bridge.engines.embedded.outputs import Refusal, finite
 from scheduler_bridge.engines.interface import Start
-from scheduler_bridge.protocol import Constraint, Finish, Ids, Logprobs, Output, Sampling, Submit
+from scheduler_bridge.protocol import (
+    MAX_PROMPT_LOGPROBS,
+    Constraint,
+    Finish,
+    Ids,
+    Logprobs,
+    Output,
+    Sampling,
+    Submit,
+)
 
 # Past 128 stop ids or 1024 biases, vLLM's GPU runner raises inside its step, which ends the engine.
 MAX_STOP_IDS = 112  # leaves room for the ids that vLLM adds; the relay stops at any of the rest
@@ -25,6 +34,8 @@ def why_unable(sampling: Sampling, *, plain_speculation: bool) -> str | None:
         return f"token_ids_logprob: {len(sampling.logprob_ids)} ids; vLLM takes {MAX_LOGPROB_IDS}"
     if sampling.top_logprobs and sampling.logprob_ids:
         return "token_ids_logprob: vLLM reports these or the top logprobs, not both; ask for one"
+    if sampling.prompt_logprobs_from is not None and sampling.logprob_ids:
+        return "token_ids_logprob: on vLLM these are for the reply only; leave out logprob_start_len"
     if plain_speculation and (sampling.min_p or sampling.logit_bias):
         return f"{'min_p' if sampling.min_p else 'logit_bias'}: vLLM has none under speculative decoding"
     return None
@@ -63,7 +74,7 @@ def sampling_arguments(start: Start, stops: frozenset[int], think_id: int | None
     sampling, reasoning = start.request.sampling, start.request.reasoning
     budget = reasoning.budget if reasoning else None
     return {
-        "max_tokens": sampling.max_tokens,
+        "max_tokens": sampling.max_tokens or 1,  # the relay drops an id that nobody asked for
         "min_tokens": sampling.min_tokens,
         "temperature": sampling.temperature,
         "top_p": sampling.top_p,
@@ -77,10 +88,21 @@ def sampling_arguments(start: Start, stops: frozenset[int], think_id: int | None
         "stop_token_ids": sorted(stops)[:MAX_STOP_IDS],
         "ignore_eos": sampling.ignore_eos,
         "logprobs": None if sampling.logprob_ids else sampling.top_logprobs,
+        "prompt_logprobs": _prompt_top_logprobs(start),
         "logprob_token_ids": list(sampling.logprob_ids) or None,
         # Ours counts from the reply's first id, and vLLM's from the prompt's last `<think>`.
         "thinking_token_budget": None if budget is None else budget + _ids_after(start.ids, think_id),
     }
+
+
+def _prompt_top_logprobs(start: Start) -> int | None:
+    """vLLM scores the whole prompt, however little of it is asked for, so the limit is on all of it."""
+    sampling = start.request.sampling
+    if sampling.prompt_logprobs_from is None:
+        return None
+    if (count := (len(start.ids) - 1) * (1 + (sampling.top_logprobs or 0))) > MAX_PROMPT_LOGPROBS:
+        raise Refusal(f"logprobs: vLLM scores a whole prompt: {count} values; at most {MAX_PROMPT_LOGPROBS}")
+    return sampling.top_logprobs
 
 
 def structured_arguments(constraint: Constraint) -> dict[str, str]:
@@ -111,6 +133,14 @@ def to_output(
         cached_tokens=cached_tokens,
         logprobs=[_logprobs(request.sampling, *pair) for pair in zip(ids, rows, strict=True)] if rows else [],
     )
+
+
+def prompt_logprobs(start: Start, row_at: Callable[[int], Mapping[int, float]]) -> list[Logprobs]:
+    """Those that were asked for, given vLLM's row for a position in the prompt."""
+    sampling = start.request.sampling
+    assert sampling.prompt_logprobs_from is not None
+    positions = range(sampling.prompt_logprobs_from, len(start.ids))
+    return [_logprobs(sampling, int(start.ids[at]), row_at(at)) for at in positions]
 
 
 def _logprobs(sampling: Sampling, chosen: int, row: Mapping[int, float]) -> Logprobs:
