@@ -13,6 +13,7 @@ from loadtest.v4_folder import v4_folder
 from tests.conformance.deployment import EMBEDDED, interpreter
 
 V4_FLASH = ROOT / "config" / "v4-flash"
+LAUNCHES = sorted(ROOT.glob("config/v4*-flash/*-*.toml"))
 # The launch as its operators give it to SGLang alone.
 REPORTED_LAUNCH = """
     --model-path deepseek-ai/DeepSeek-V4-Flash-0731 --trust-remote-code --tp 2
@@ -31,26 +32,44 @@ from scheduler_bridge.engines.sglang.engine import server_args
 from scheduler_bridge.model_files import fetch
 
 config, folder, *reported = sys.argv[1:]
-ours = server_args(load_settings(StandaloneSchedulerSettings, {"config": config}), fetch(folder))
+ours, _ = server_args(load_settings(StandaloneSchedulerSettings, {"config": config}), fetch(folder))
 theirs = prepare_server_args(reported)
 names = [name for name in ours.__struct_fields__ if not name.startswith("_")]
 print(json.dumps([name for name in names if getattr(ours, name) != getattr(theirs, name)]))
 """
 
 
-def test_the_production_gateway_finds_its_scheduler_and_runs_no_engine():
-    behind = load_settings(StandaloneSchedulerSettings, {"config": V4_FLASH / "scheduler.toml"})
-    front = load_settings(GatewaySettings, {"config": V4_FLASH / "gateway.toml"})
+def printed_json(engine, *arguments):
+    """What Python prints last, in the engine's environment."""
+    runs_in = interpreter(engine)
+    env = os.environ | runs_in["env"] | {"SGLANG_USE_CPU_ENGINE": "0"}
+    printed = subprocess.check_output([runs_in["python"], *arguments], env=env, cwd=ROOT, text=True)
+    return json.loads(printed.splitlines()[-1])
+
+
+@pytest.mark.parametrize("launch", [*LAUNCHES, V4_FLASH / "scheduler.toml"], ids=lambda path: path.stem)
+def test_a_shipped_gateway_finds_each_scheduler_beside_it_and_runs_no_engine(launch):
+    behind = load_settings(StandaloneSchedulerSettings, {"config": launch})
+    front = load_settings(GatewaySettings, {"config": launch.with_name("gateway.toml")})
     assert (front.model, front.scheduler) == (behind.model, (behind.bind,))
+
+
+@pytest.mark.parametrize("engine", EMBEDDED)
+def test_the_engine_accepts_each_shipped_launch_on_its_own_gpus(engine):
+    launches = [str(path) for path in LAUNCHES if path.name.startswith(engine)]
+    objections = printed_json(engine, "-m", "tests.conformance.read_launches", *launches)
+    assert len(objections) == 4
+    for launch, by_gpu in objections.items():
+        assert by_gpu[launch.removesuffix(".toml").rpartition("-")[2]] is None, launch
+    if engine == "sglang":  # which shows that its checks of the GPU did run
+        assert "requires SM100" in objections[str(V4_FLASH / "sglang-blackwell.toml")]["hopper"]
 
 
 @pytest.mark.skipif("sglang" not in EMBEDDED, reason="needs SGLang: run scripts/test-engines")
 def test_the_production_config_is_the_reported_launch_plus_what_the_bridge_needs():
-    runs_in = interpreter("sglang")
-    arguments = [V4_FLASH / "scheduler.toml", v4_folder(), *REPORTED_LAUNCH.split()]
-    command = [runs_in["python"], "-c", PRINT_DIFFERENCES, *arguments]
-    printed = subprocess.check_output(command, env=os.environ | runs_in["env"], cwd=ROOT, text=True)
-    assert set(json.loads(printed.splitlines()[-1])) == {
+    arguments = [V4_FLASH / "sglang-blackwell.toml", v4_folder(), *REPORTED_LAUNCH.split()]
+    assert set(printed_json("sglang", "-c", PRINT_DIFFERENCES, *arguments)) == {
+        "enable_metrics",
         "incremental_streaming_output",
         "enable_priority_scheduling",
         "default_priority_value",
