@@ -11,7 +11,9 @@ from msgspec.structs import replace
 from scheduler_bridge.background import start_task
 from scheduler_bridge.client.errors import Lost, NotAccepted
 from scheduler_bridge.client.fleet import Fleet, Placement, Siblings
+from scheduler_bridge.client.labels import is_label_in_use
 from scheduler_bridge.client.link import Link
+from scheduler_bridge.errors import LABEL_IN_USE
 from scheduler_bridge.protocol import ID_DTYPE, Ids, Output, Submit
 
 logger = logging.getLogger("forebay.bridge")
@@ -64,7 +66,13 @@ class ReplyStream:
 
     async def open(self) -> None:
         """Await a scheduler's acceptance, or raise NotAccepted."""
-        await self._place(self._request, self._ids, lambda link: True)
+        request = self._request
+        await self._place(request, self._ids, lambda link: True)
+        if request.label is not None and self.placement:
+            others = [link for link in self._fleet.links if link is not self.placement.link]
+            if await is_label_in_use(request, others):
+                self.close()
+                raise NotAccepted("invalid", LABEL_IN_USE)
 
     def close(self) -> None:
         """Free the scheduler's slot. It never waits, so it is safe in a cancelled scope."""
@@ -110,6 +118,9 @@ class ReplyStream:
 
     def _receive(self, output: Output) -> None:
         if self._deliver is None:
+            return
+        if output.engine_lives:
+            self._deliver(output)
             return
         if output.finish != "error":
             self._generated.extend(output.ids)

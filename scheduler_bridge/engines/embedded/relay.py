@@ -1,6 +1,7 @@
 """Carries the channel's commands to an engine's asyncio API, and its streams back."""
 
 import asyncio
+import logging
 import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Iterable, Mapping
@@ -9,13 +10,14 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from scheduler_bridge.background import Retries
+from scheduler_bridge.background import Retries, start_task
 from scheduler_bridge.engines.embedded.arguments import one_line
 from scheduler_bridge.engines.embedded.outputs import Refusal, cut_at_stop, stop_ids, without_new_ids
 from scheduler_bridge.engines.interface import Cancel, Channel, Flush, Start, Stop
 from scheduler_bridge.errors import EngineDied
 from scheduler_bridge.protocol import EngineStats, Output
 
+logger = logging.getLogger("forebay.scheduler")
 POLL_S = 0.25
 REPORT_TIMEOUT_S = 10.0
 
@@ -89,7 +91,7 @@ class Relay:
                         case Cancel(id=request_id) if request_id in self._streams:
                             self._streams[request_id].cancel()
                         case Flush():
-                            self._flushes.add(task := asyncio.create_task(self._flush(command)))
+                            self._flushes.add(task := start_task(self._flush(command)))
                             task.add_done_callback(self._flushes.discard)
                         case Stop():
                             await self._cancel_all(watching)
@@ -123,7 +125,7 @@ class Relay:
             del self._streams[request.id]
             self._pinned.pop(request.id, None)
 
-        self._streams[request.id] = task = asyncio.create_task(self._stream(start))
+        self._streams[request.id] = task = start_task(self._stream(start))
         task.add_done_callback(forget)
         if request.rank is not None:
             self._pinned[request.id] = request.rank
@@ -168,6 +170,8 @@ class Relay:
         flushed = False
         try:
             flushed = await self._backend.flush()
+        except Exception:
+            logger.exception("could not flush the engine's cache")
         finally:
             if not flush.done.cancelled():
                 flush.done.set_result(flushed)
