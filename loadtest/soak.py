@@ -2,7 +2,8 @@
 
     python -m loadtest.soak [--requests 100000] [--seed 0]
 
-It exits with status 1, and keeps the evidence, if any promise is broken.
+The faults of `soak_faults.py` follow; `--requests 0` runs only those. It exits with status 1, and
+keeps the evidence, if any promise is broken.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import shutil
 import sys
 import tempfile
 import time
+import traceback
 from collections import Counter
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -24,6 +26,7 @@ import uvloop
 
 from loadtest import servers
 from loadtest.soak_client import Client, fault_in
+from loadtest.soak_faults import FaultSoak
 from loadtest.soak_requests import CHAT, KEYS, MAX_BODY_BYTES, ORDINARY, Requests
 from loadtest.v4_folder import v4_folder
 
@@ -171,14 +174,10 @@ class Soak:
             self.faults.append(f"a scheduler failed by itself:\n{scheduler.log()[-3000:]}")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--requests", type=int, default=100_000)
-    parser.add_argument("--seed", type=int, default=0)
-    arguments = parser.parse_args()
-    folder, started = Path(tempfile.mkdtemp(prefix="forebay-soak-")), time.monotonic()
+def run_load(folder: Path, requests: int, seed: int) -> list[str]:
+    started = time.monotonic()
     with ExitStack() as stack:
-        soak = Soak(stack, folder, arguments.requests, arguments.seed)
+        soak = Soak(stack, folder, requests, seed)
         soak.run()
         for (kind, status), count in sorted(soak.outcomes.items()):
             print(f"{kind:22}{status or 'left':>5}{count:>8}")
@@ -188,9 +187,32 @@ def main() -> None:
             print(f"{name.replace('_', ' ')}: {soak.metric(f'{name}_total'):.0f}")
     peaks = [f"{max(soak.memory[start : start + 25], default=0) / 2**20:.0f}" for start in range(0, 100, 25)]
     print(f"the gateway's peak memory in each quarter: {', '.join(peaks)} MiB")
-    print(f"{arguments.requests} requests in {time.monotonic() - started:.0f} s, {len(soak.faults)} faults")
-    if soak.faults:
-        sys.exit("\n".join([*soak.faults[:50], f"The bodies and the gateway's log are in {folder}"]))
+    print(f"{requests} requests in {time.monotonic() - started:.0f} s, {len(soak.faults)} faults", flush=True)
+    return soak.faults
+
+
+def run_faults(folder: Path, seed: int) -> list[str]:
+    soak = FaultSoak(folder, seed)
+    try:
+        soak.run()
+    except (TimeoutError, httpx.HTTPError):
+        soak.faults.append(f"the gateway did not recover:\n{traceback.format_exc()}")
+    print("the paced stream's longest gap:")
+    for fault, gap_s in soak.longest_gaps_s.items():
+        print(f"{fault:22}{1000 * gap_s:>10.0f} ms")
+    return soak.faults
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--requests", type=int, default=100_000)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    folder = Path(tempfile.mkdtemp(prefix="forebay-soak-"))
+    faults = run_load(folder, arguments.requests, arguments.seed) if arguments.requests else []
+    faults = faults[:50] + run_faults(folder, arguments.seed)[:50]
+    if faults:
+        sys.exit("\n".join([*faults, f"The bodies and the gateways' logs are in {folder}"]))
     shutil.rmtree(folder)
 
 
