@@ -31,7 +31,7 @@ class Model:
             files, settings.dialect, settings.chat_template, settings.tool_call_parser
         )
         self._sampling_defaults = model_defaults(files.generation_config, settings.max_output_tokens)
-        self.fleet = Fleet(settings.scheduler, files.vocabulary_hash, settings.bridge_keys)
+        self.fleet = Fleet(settings.scheduler, files.vocabulary_hash, settings.bridge_keys, files.shape)
         self.limits = TokenLimits(files, self.fleet, settings.context_length)
 
         self.encoder = Encoder(files, backend=settings.tokenizer_backend, shadow=shadow)

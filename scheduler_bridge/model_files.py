@@ -9,6 +9,7 @@ import msgspec
 from huggingface_hub import snapshot_download
 
 from scheduler_bridge.errors import StartupError
+from scheduler_bridge.protocol import Shape
 
 DESCRIPTION_FILES = [
     "config.json",
@@ -19,6 +20,18 @@ DESCRIPTION_FILES = [
     "encoding/encoding_dsv4.py",
 ]
 WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+# Not `intermediate_size`, which some quantizations pad.
+SHAPE_KEYS = (
+    "model_type",
+    "num_hidden_layers",
+    "hidden_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "moe_intermediate_size",
+    "n_routed_experts",
+    "num_experts",
+    "num_local_experts",
+)
 
 
 def fetch(model: str, revision: str | None = None, *, weights: bool = False) -> "ModelFiles":
@@ -74,6 +87,16 @@ class ModelFiles:
     @property
     def context_length(self) -> int:
         return self._size("max_position_embeddings", "n_positions")
+
+    @property
+    def shape(self) -> Shape:
+        """What tells models of one vocabulary apart, and stays the same when one is quantized."""
+        config = self._text_config
+        shape = {key: config[key] for key in SHAPE_KEYS if isinstance(config.get(key), int | str)}
+        # A model that also reads images names another class than a copy of its text part does.
+        if "text_config" not in config and (classes := config.get("architectures")):
+            shape["architectures"] = str(classes[0] if isinstance(classes, list) else classes)
+        return shape
 
     @cached_property
     def eos_ids(self) -> frozenset[int]:

@@ -38,6 +38,7 @@ CACHE_QUERY_ARGUMENT: Final = "trail"
 ID_DTYPE = np.dtype("<u4")
 Ids: TypeAlias = NDArray[np.uint32]
 Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0)]
+Shape: TypeAlias = dict[str, int | str]  # a model's architecture and sizes, by their keys in config.json
 PromptEnd: TypeAlias = tuple[int, int]  # a prompt's length, and a hash of its ids past its last prefix hash
 
 # `constraints`      enforces `Submit.constraint`
@@ -251,6 +252,7 @@ class Welcome(Message, frozen=True):
     vocabulary: str
     info: EngineInfo
     limits: Limits
+    shape: Shape = {}  # `ModelFiles.shape`; empty from an older scheduler
 
 
 class Rejected(Message, frozen=True):

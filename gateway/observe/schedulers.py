@@ -9,8 +9,8 @@ from scheduler_bridge.client.fleet import Fleet
 from scheduler_bridge.client.link import Link
 
 _GAUGES: dict[str, tuple[str, Callable[[Link], float]]] = {
-    "up": ("Whether it is connected.", lambda link: link.welcome is not None),
-    "draining": ("Whether it is shutting down.", lambda link: link.draining),
+    "up": ("Whether it is connected, and not left out.", lambda link: link.state in ("ready", "draining")),
+    "draining": ("Whether it is shutting down or off the list.", lambda link: link.state == "draining"),
     "running_requests": ("Requests in its engine.", lambda link: link.load.running_requests),
     "queued_requests": ("Requests waiting for its engine.", lambda link: link.load.queued_requests),
     "queued_tokens": ("Prompt tokens waiting for its engine.", lambda link: link.load.queued_tokens),
@@ -52,7 +52,7 @@ class SchedulerCollector(Collector):
             "forebay_prefill_steps", "Prefill steps of all schedulers.", labels=["mode", *by_model]
         )
         for model, fleet in self._fleets.items():
-            stats = [each for link in fleet.links for each in (*link.earlier_stats.values(), link.load.stats)]
+            stats = fleet.engine_stats()
             steps.add_metric(["graph", model], sum(each.graph_prefill_steps for each in stats))
             steps.add_metric(["eager", model], sum(each.eager_prefill_steps for each in stats))
         yield steps

@@ -1,7 +1,9 @@
 """All of a gateway's schedulers, behind one interface."""
 
 import asyncio
+import logging
 import os
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,12 +15,17 @@ from scheduler_bridge import curve
 from scheduler_bridge.addresses import check_address
 from scheduler_bridge.capabilities import needed_capabilities, why_incapable
 from scheduler_bridge.capacity import why_full
+from scheduler_bridge.client.agreement import Heard, any_matches, why_left_out
 from scheduler_bridge.client.errors import Lost, NotAccepted
 from scheduler_bridge.client.link import Link
 from scheduler_bridge.client.routing import Router
-from scheduler_bridge.protocol import HEARTBEAT_S, EngineInfo, Ids, Output, Submit
+from scheduler_bridge.protocol import HEARTBEAT_S, EngineInfo, EngineStats, Ids, Output, Shape, Submit
+
+logger = logging.getLogger("forebay.bridge")
 
 CALL_TIMEOUT_S = 30
+# At the start, a scheduler of another model must not serve just because it was the first to answer.
+FIRST_ANSWERS_S = 2.0
 # A prompt that kills engines can take two schedulers with it, and no more.
 MAX_FAILURES = 2
 
@@ -51,7 +58,14 @@ def new_wire_id() -> str:
 class Fleet:
     """Keeps a link to each scheduler, and offers a request to them in the router's order."""
 
-    def __init__(self, addresses: Sequence[str], vocabulary: str, keys_folder: Path | None = None) -> None:
+    def __init__(
+        self,
+        addresses: Sequence[str],
+        vocabulary: str,
+        keys_folder: Path | None = None,
+        shape: Shape | None = None,
+    ) -> None:
+        """`vocabulary` and `shape` describe the gateway's model."""
         for address in addresses:
             check_address("--scheduler", address, keys_folder)
         self.links: list[Link] = []
@@ -63,24 +77,44 @@ class Fleet:
         self.max_images = 0
         self.became_ready = asyncio.Event()
         self._addresses = list(dict.fromkeys(addresses))
-        self._vocabulary = vocabulary
+        self._vocabulary, self._shape = vocabulary, shape or {}
+        self._started_at = time.monotonic()
+        self._serves_another_model = False
+        self._former_stats: dict[str, EngineStats] = {}  # by instance, of the schedulers that were removed
         self._keys = curve.load(keys_folder, "gateway")
         self.router = Router(len(self._addresses))
 
     async def run(self) -> None:
         """Connect, and keep the links alive until cancelled."""
-        self.links = [
-            Link(address, self._vocabulary, self._keys, self._refresh_ready) for address in self._addresses
-        ]
+        self._started_at = time.monotonic()
+        self._link_to_listed()
         try:
             while True:
                 await asyncio.sleep(HEARTBEAT_S)
                 for link in self.links:
                     link.heartbeat()
+                self._close_retired()
+                self._refresh_ready()
         finally:
             self.ready = []
             for link in self.links:
                 link.close()
+
+    def set_addresses(self, addresses: Sequence[str]) -> None:
+        """Change the list while `run` is running. A scheduler that leaves it finishes its streams."""
+        if (listed := list(dict.fromkeys(addresses))) != self._addresses:
+            logger.info("the schedulers %s replace %s", ", ".join(listed), ", ".join(self._addresses))
+            self._addresses = listed
+            self._link_to_listed()
+
+    def engine_stats(self) -> list[EngineStats]:
+        """Of every instance that has been heard, so that a sum over them never falls."""
+        stats = dict(self._former_stats)
+        for link in self.links:
+            stats |= link.earlier_stats
+            if link.welcome and link.load.stats != EngineStats():  # its first load has arrived
+                stats[link.welcome.instance] = link.load.stats
+        return list(stats.values())
 
     def with_room(self, owner: str, tokens: int = 1, links: list[Link] | None = None) -> list[Link]:
         """The links that would take a request, by the load last heard. Raises NotAccepted if none would."""
@@ -97,7 +131,9 @@ class Fleet:
         raise NotAccepted("full", refusal) if refusal else NotAccepted("unavailable", self.why_unready())
 
     def why_unready(self) -> str:
-        problems = {link.problem or "it is draining" for link in self.links if not link.ready}
+        problems = {
+            link.problem or link.left_out or "it is draining" for link in self.links if not link.ready
+        }
         return f"no scheduler is ready for this request ({'; '.join(sorted(problems)) or 'none fits it'})"
 
     async def place(
@@ -164,16 +200,68 @@ class Fleet:
     def _capable_links(self, request: Submit) -> list[Link]:
         """Those that can serve a request, up or down. If none can, it is refused here and not offered,
         because an older scheduler would ignore what it does not know."""
-        problems = {link: why_incapable(request, link.last_info) for link in self.links if link.last_info}
+        problems = {
+            link: why_incapable(request, link.last_info)
+            for link in self.links
+            if link.last_info and not (link.left_out or link.is_retired)
+        }
         capable = [link for link, problem in problems.items() if problem is None]
         if self.ready and not capable:
             raise NotAccepted("invalid", str(problems[self.ready[0]]))
         return capable
 
+    def _link_to_listed(self) -> None:
+        known = {link.address: link for link in self.links}
+        listed = [
+            known.pop(address, None) or Link(address, self._vocabulary, self._keys, self._refresh_ready)
+            for address in self._addresses
+        ]
+        for link in listed:
+            link.is_retired = False
+        self.links = [*listed, *known.values()]
+        self.router.follow(self.links)
+        self._refresh_ready()
+
+    def _close_retired(self) -> None:
+        for link in [link for link in self.links if link.is_retired and link.is_idle]:
+            logger.info("scheduler %s: it has finished this worker's requests, and is let go", link.address)
+            self._former_stats |= link.earlier_stats
+            if link.welcome:
+                self._former_stats[link.welcome.instance] = link.load.stats
+            link.close()
+            self.links = [each for each in self.links if each is not link]
+            self.router.follow(self.links)
+
+    def _leave_out_other_models(self, listed: list[Link]) -> None:
+        heard = [Heard(link.last_shape, link.welcome is not None) for link in listed]
+        has_match = any_matches(self._shape, heard)
+        is_early = not self.became_ready.is_set() and time.monotonic() < self._started_at + FIRST_ANSWERS_S
+        if is_early and not has_match and not all(link.last_info for link in listed):
+            for link in listed:
+                link.left_out = "it runs another model, and the other schedulers have yet to answer"
+            return
+        for link, reason in zip(listed, why_left_out(self._shape, heard), strict=True):
+            if reason and reason != link.left_out:
+                logger.warning("scheduler %s: %s", link.address, reason)
+            link.left_out = reason
+        is_other = not has_match and any(each.is_connected for each in heard)
+        if is_other and not self._serves_another_model:
+            logger.warning("no scheduler runs the gateway's --model, so those of another model serve")
+        self._serves_another_model = is_other
+
     def _refresh_ready(self) -> None:
+        listed, removed = self.links[: len(self._addresses)], self.links[len(self._addresses) :]
+        self._leave_out_other_models(listed)
+        is_replaced = any(link.ready for link in listed)
+        for link in removed:  # it stands in until then, so that one change can swap them all
+            link.is_retired = is_replaced or not link.ready
         self.ready = [link for link in self.links if link.ready]
         if self.ready:
-            infos = [link.last_info for link in self.links if link.last_info]
+            infos = [
+                link.last_info
+                for link in self.links
+                if link.last_info and not (link.left_out or link.is_retired)
+            ]
             self.info = max(infos, key=lambda info: info.max_prompt_tokens)
             self.max_images = min((info.images.max_images for info in infos if info.images), default=0)
             self.became_ready.set()

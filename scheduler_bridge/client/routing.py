@@ -93,6 +93,11 @@ class Router:
         self._fork_count = 0
         self._conversations: OrderedDict[tuple[int, str | None], _Conversation] = OrderedDict()
 
+    def follow(self, links: Sequence[Link]) -> None:
+        """The fleet's links have changed."""
+        self._alone = len(links) == 1
+        self._sent = {rank: sent for rank, sent in self._sent.items() if rank[0] in links}
+
     async def routes(
         self, links: list[Link], request: Submit, ids: Ids, conversation: str | None
     ) -> list[Destination]:

@@ -112,9 +112,9 @@ class Rig(ExitStack):
             each.wait_for_log("The scheduler is ready")
         return started
 
-    async def fleet(self, *schedulers, keys=None, vocabulary=None, wait=True):
+    async def fleet(self, *schedulers, keys=None, vocabulary=None, shape=None, wait=True):
         addresses = [getattr(each, "address", each) for each in schedulers]
-        fleet = Fleet(addresses, vocabulary or smol().vocabulary_hash, keys)
+        fleet = Fleet(addresses, vocabulary or smol().vocabulary_hash, keys, shape)
         self.tasks.append(asyncio.create_task(fleet.run()))
         await until(lambda: len(fleet.ready if wait else fleet.links) == len(addresses))
         return fleet

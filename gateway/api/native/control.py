@@ -108,7 +108,8 @@ def _scheduler(link: Link) -> dict[str, Any]:
     facts = msgspec.structs.asdict(link.welcome.info)
     return {
         "address": link.address,
-        "state": "draining" if link.draining else "ready",
+        "state": link.state,
+        **({"problem": link.left_out} if link.left_out else {}),
         "instance": link.welcome.instance,
         **facts.pop("details"),
         **facts,

@@ -77,8 +77,8 @@ def _scheduler(link: Link) -> JsonObject:
     limits, load = link.welcome.limits, link.load
     return {
         "address": link.address,
-        "state": "ready" if link.ready else "draining" if link.draining else "left out",
-        "problem": link.problem,
+        "state": link.state,
+        "problem": link.left_out,
         "engine": link.welcome.info.engine,
         "running_requests": load.running_requests,
         "max_running_requests": limits.max_running_requests,
