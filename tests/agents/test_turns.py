@@ -4,11 +4,9 @@ from itertools import pairwise
 
 from scheduler_bridge.engines.sim.cache import WIDE_BLOCK_TOKENS
 from tests.agents.agents import CLAUDE, OPENCODE
-from tests.agents.rig import CONTEXT, DONE, calls, engine_flags, gateway, requests
+from tests.agents.rig import CONTEXT, DENSE, DONE, calls, engine_flags, gateway, requests
 
 END = "<｜end▁of▁sentence｜>"
-# 8,190 tokens, which no agent cuts short. Each guesses far fewer, and so does not compact beforehand.
-DENSE = ("ꙮ" * 30 + "\n") * 90
 SUMMARY = "The first file is written, and the second is not."
 
 
