@@ -6,6 +6,7 @@ from gateway.admission.sampling import TopLogprobs
 from gateway.admission.token_ids import decoder_with_arrays
 from gateway.api.chat.request import ResponseFormat
 from gateway.api.chunks import ChunkWriter, StreamOptions
+from gateway.api.fill_in_middle import fill_in_middle_ids
 from gateway.api.prompt_logprobs import by_id, check_prompt_logprob_count, text_offsets
 from gateway.api.raw_constraints import schema_constraint
 from gateway.api.submitting import submit
@@ -30,8 +31,7 @@ class CompletionRequest(RequestFields, kw_only=True):
     """The body of `POST /v1/completions`."""
 
     refused: ClassVar[dict[str, str]] = {
-        **{name: advice for name, advice in RequestFields.refused.items() if name != "prompt_logprobs"},
-        "suffix": "write the model's fill-in-the-middle tokens in the prompt",
+        name: advice for name, advice in RequestFields.refused.items() if name != "prompt_logprobs"
     }
 
     prompt: str | list[int | str | list[int]]
@@ -42,7 +42,7 @@ class CompletionRequest(RequestFields, kw_only=True):
     response_format: ResponseFormat | None = None
     skip_special_tokens: bool = True
     best_of: int | None = None
-    suffix: Any = None
+    suffix: str | None = None
 
     def check_supported(self) -> None:
         super().check_supported()
@@ -50,6 +50,8 @@ class CompletionRequest(RequestFields, kw_only=True):
             raise UnsupportedField("thinking_budget", "use /v1/chat/completions or /generate")
         if self.best_of not in (None, 1, self.n):
             raise UnsupportedField("best_of", "use n")
+        if self.suffix and self.echo:
+            raise InvalidRequest("suffix: not supported with echo")
 
     @property
     def scores_prompt(self) -> bool:
@@ -74,6 +76,10 @@ async def complete(services: Services, model: Model, exchange: Exchange) -> Resp
         request.max_tokens = max(default, request.min_tokens or 0)
     constraint = await by_size(len(exchange.body), request.constraint) if request.response_format else None
     rows = rows_of(request.prompt, "prompt")
+    if request.suffix:
+        prompts = [await fill_in_middle_ids(model, exchange.record, request.prompt, request.suffix)]
+    else:
+        prompts = await prompts_to_ids(services, model, exchange, rows)
     requests = [
         GenerationRequest(
             ids=ids,
@@ -86,7 +92,7 @@ async def complete(services: Services, model: Model, exchange: Exchange) -> Resp
             priority=request.priority,
             cache_salt=request.cache_salt,
         )
-        for (field, _), ids in zip(rows, await prompts_to_ids(services, model, exchange, rows), strict=True)
+        for (field, _), ids in zip(rows, prompts, strict=True)
     ]
     if request.scores_prompt:
         asked_by = "echo" if request.prompt_logprobs is None else "prompt_logprobs"

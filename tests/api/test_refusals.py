@@ -73,7 +73,7 @@ BAD_REQUESTS = [
     (COMPLETIONS, {"guided_choice": ["a"]}, "guided_choice"),
     (COMPLETIONS, {"bad_words": ["a"]}, "bad_words"),
     (COMPLETIONS, {"thinking_budget": 0}, "thinking_budget"),
-    (COMPLETIONS, {"suffix": "end"}, "suffix"),
+    (COMPLETIONS, {"suffix": "end", "echo": True}, "suffix"),
     (COMPLETIONS, {"prompt_logprobs": 21}, "prompt_logprobs"),
     (GENERATE, {"text": None}, "input_ids"),
     (GENERATE, {"input_ids": [5]}, "input_ids"),

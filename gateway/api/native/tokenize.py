@@ -7,8 +7,11 @@ import msgspec
 
 from gateway.admission.outline import Outliner
 from gateway.admission.token_ids import decoder_with_arrays
+from gateway.api.chat.request import ChatRequest
+from gateway.api.pipeline import prompt_ids
 from gateway.api.token_lists import Prompts, ids_json, is_batch, read_request, rows_of, texts_of, to_ids
-from gateway.errors import PromptTooLong
+from gateway.conversation.parts import NULL
+from gateway.errors import InvalidRequest, PromptTooLong
 from gateway.http.exchange import BufferedResponse, Exchange, Response, to_json
 from gateway.model import Model
 from gateway.services import Services
@@ -17,7 +20,8 @@ from scheduler_bridge.protocol import Ids
 
 
 class TokenizeRequest(msgspec.Struct):
-    prompt: str | list[str]
+    prompt: str | list[str] | None = None
+    messages: msgspec.Raw = NULL  # with these, the body is that of Chat Completions
     add_special_tokens: bool = True
 
 
@@ -26,14 +30,19 @@ class DetokenizeRequest(msgspec.Struct):
     skip_special_tokens: bool = True
 
 
-_decode_tokenize = Outliner(TokenizeRequest, {}).decode
+_decode_tokenize = Outliner(TokenizeRequest, {"messages": msgspec.Raw}).decode
 _decode_detokenize = decoder_with_arrays(DetokenizeRequest, "tokens")
 
 
 async def tokenize(services: Services, model: Model, exchange: Exchange) -> Response:
     request = await read_request(_decode_tokenize, exchange)
     prompts = cast(Prompts, request.prompt)
-    rows = await _ids(model, prompts, "prompt", request.add_special_tokens)
+    if (request.prompt is None) == (request.messages == NULL):
+        raise InvalidRequest("prompt: send either `prompt` or `messages`")
+    if request.prompt is None:
+        rows = [await prompt_ids(model, exchange, ChatRequest)]
+    else:
+        rows = await _ids(model, prompts, "prompt", request.add_special_tokens)
 
     def write() -> bytes:
         tokens, counts = [ids_json(ids) for ids in rows], [len(ids) for ids in rows]
