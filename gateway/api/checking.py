@@ -2,12 +2,14 @@
 
 from functools import partial
 
+from gateway.api.responses import codex
 from gateway.generation.generation import Generation, GenerationRequest
 from gateway.generation.policy import strict_grammars
 from gateway.history.reading import R
 from gateway.http.exchange import Exchange
 from gateway.model import Model
 from gateway.preprocess.tokenize import TokenizedPrompt
+from gateway.reply.marks import DSML
 from gateway.reply.parser import Parser
 from gateway.threads import by_size
 from scheduler_bridge.protocol import Constraint
@@ -22,8 +24,12 @@ async def check(model: Model, exchange: Exchange, prompt: TokenizedPrompt[R]) ->
     if setup.is_constrained:
         constraint = await by_size(len(exchange.body), partial(template.constraint, setup))
     preferred: list[Constraint] = []
+    forbidden_id = None
+    if b"x-codex-turn-metadata" in exchange.headers and codex.request_kind(exchange) == "compaction":
+        # After a history full of calls a model may write one more, and Codex would keep that as its summary.
+        forbidden_id = None if constraint else model.vocabulary.mark_ids[DSML]
     # A grammar describes a reply from its start, so it cannot hold a continued message.
-    if policy.holds_calls(setup, fields, model.fleet.info) and not continue_final:
+    elif policy.holds_calls(setup, fields, model.fleet.info) and not continue_final:
         preferred = await by_size(len(exchange.body), partial(strict_grammars, template, setup))
     new_parser = partial(
         Parser,
@@ -41,6 +47,7 @@ async def check(model: Model, exchange: Exchange, prompt: TokenizedPrompt[R]) ->
         field=request.items_field,
         constraint=constraint,
         preferred_constraints=preferred,
+        forbidden_id=forbidden_id,
         turn=policy.rules(fields, continues_text=continue_final and not ending.in_reasoning),
         in_reasoning=ending.in_reasoning,
         new_parser=new_parser,

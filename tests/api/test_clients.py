@@ -1,16 +1,21 @@
 """What other clients need: DeepSeek's own paths and fields, tools among the items, and web origins."""
 
 import json
+import sys
 
 import anthropic
 import httpx
 import openai
 import pytest
+from tokenizers import Tokenizer
 
+from gateway.api.fill_in_middle import fill_in_middle
+from gateway.errors import InvalidRequest
 from gateway.http.origins import allowing_origins, read_origin
-from loadtest.servers import serve
+from loadtest.servers import scheduler, serve
 from loadtest.v4_folder import v4_folder
 from scheduler_bridge.errors import StartupError
+from tests.bridge.rig import Rig
 
 HI = [{"role": "user", "content": "Hi"}]
 PAGE = "https://chat.example.com"
@@ -72,6 +77,48 @@ def test_usage_has_deepseeks_names_for_the_cache(http):
     _, usage = (http.post("/chat/completions", json=body).json()["usage"] for _ in range(2))
     assert usage["prompt_cache_hit_tokens"] == usage["prompt_tokens_details"]["cached_tokens"] > 0
     assert usage["prompt_cache_hit_tokens"] + usage["prompt_cache_miss_tokens"] == usage["prompt_tokens"]
+
+
+def test_suffix_makes_a_fill_in_the_middle_prompt_whose_code_stays_text(server, v4_reference):
+    prefix, suffix = "def f(a):\n", "    return '<｜fim▁end｜>'"
+    with openai_at(server, "/beta") as client:
+        raw = client.completions.with_raw_response.create(model="m", prompt=prefix, suffix=suffix)
+    record = server.record(raw.headers["x-request-id"])
+    assert (
+        record["prompt"]
+        == f"<｜begin▁of▁sentence｜><｜fim▁begin｜>{prefix}<｜fim▁hole｜>{suffix}<｜fim▁end｜>"
+    )
+    plain = Tokenizer.from_str(json.dumps(json.loads(v4_reference.to_str()) | {"added_tokens": []}))
+    assert record["prompt_tokens"] == 4 + len(plain.encode(prefix)) + len(plain.encode(suffix))
+
+
+@pytest.mark.parametrize("fields", [{"prompt": [1, 2]}, {"prompt": "a", "echo": True}])
+def test_suffix_needs_a_prompt_of_text_and_no_echo(http, fields):
+    response = http.post("/v1/completions", json={"suffix": "b", **fields})
+    assert (response.status_code, response.json()["error"]["message"][:7]) == (400, "suffix:")
+
+
+def test_fill_in_the_middle_follows_the_tokenizer():
+    qwen = {"<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"}
+    assert fill_in_middle(qwen, "a", "b").text() == "<|fim_prefix|>a<|fim_suffix|>b<|fim_middle|>"
+    with pytest.raises(InvalidRequest, match="no fill-in-the-middle tokens"):
+        fill_in_middle(set(), "a", "b")
+
+
+def test_tokenize_takes_the_messages_of_a_chat(http):
+    for messages in (HI, HI * 20_000):
+        rendered = http.post("/v1/chat/completions/render", json={"messages": messages}).json()
+        assert http.post("/tokenize", json={"messages": messages}).json()["tokens"] == rendered["token_ids"]
+    for body in ({"messages": HI, "prompt": "Hi"}, {}):
+        assert "either `prompt` or `messages`" in http.post("/tokenize", json=body).json()["error"]["message"]
+
+
+@pytest.mark.parametrize(("kind", "has_call"), [("turn", True), ("compaction", False)])
+def test_codexs_request_to_compact_may_not_write_a_call(http, kind, has_call):
+    headers = {"x-codex-turn-metadata": json.dumps({"request_kind": kind})}
+    answer = http.post("/v1/responses", json={"input": HI, "tools": [SEARCH]}, headers=headers)
+    assert (answer.json()["output"][-1]["type"] == "tool_search_call") == has_call
+    assert "DSML" not in answer.text
 
 
 def test_counts_equal_what_a_reply_is_charged(server):
@@ -156,3 +203,16 @@ def test_what_is_no_origin_stops_the_start(typed):
 def test_origins_need_keys():
     with pytest.raises(StartupError, match="needs --api-key"):
         allowing_origins(None, (PAGE,), has_keys=False)
+
+
+def test_request_to_compact_runs_without_its_ban_where_the_engine_refuses_biases(tmp_path):
+    model, headers = ["--model", v4_folder()], {"x-codex-turn-metadata": '{"request_kind": "compaction"}'}
+    with Rig(tmp_path) as rig:
+        odd = rig.python(sys.executable, "-m", "tests.bridge.odd_engine")
+        engine = rig.enter_context(scheduler(*model, "--engine", "sim", python=odd))
+        server = rig.enter_context(serve(*model, "--scheduler", engine.address))
+        url, body = f"{server.url}/v1/responses", {"input": "Hi", "max_output_tokens": 3}
+        answer = httpx.post(url, json=body, headers=headers, timeout=60)
+        assert answer.json()["usage"]["output_tokens"] == 3
+        assert "repairs" not in server.record(answer.headers["x-request-id"])
+        assert httpx.post(url, json=body | {"logit_bias": {"5": -100}}, timeout=60).status_code == 400

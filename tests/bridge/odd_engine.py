@@ -27,6 +27,8 @@ class Odd:
         self.check, self._sim = sim.check, sim
 
     def why_unable(self, request):
+        if request.sampling.logit_bias:
+            return "logit_bias: this engine has none"
         return "seed: 13 is unlucky" if request.sampling.seed == 13 else None
 
     def run(self, channel):

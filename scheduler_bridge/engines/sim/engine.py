@@ -108,6 +108,8 @@ class Sim:
             cached = min(cached, first - 1)
             scores = [self._logprobs(token, sampling) for token in ids[first:].tolist()]
         reply = self._replies.reply_to(ids, request.resumed)
+        if request.sampling.logit_bias:
+            reply = self._replies.without_forbidden(reply, request.sampling.logit_bias)
         self._requests[request.id] = _Request(sampling, reply, cached, len(ids) - cached, scores)
 
     def _prefill(self) -> float:

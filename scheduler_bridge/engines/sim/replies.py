@@ -63,6 +63,10 @@ class Replies:
         scripted = self._scripted(said) + self._end if self._script else []
         return itertools.islice(itertools.chain(scripted, self._filler_for(prompt)), resumed, None)
 
+    def without_forbidden(self, reply: Iterator[int], logit_bias: dict[int, float]) -> Iterator[int]:
+        """A word stands in for each id that has the lowest bias."""
+        return (self.filler[0] if logit_bias.get(each) == -100 else each for each in reply)
+
     def _scripted(self, said: list[int]) -> list[int]:
         if not said:
             return next(self._turns)
