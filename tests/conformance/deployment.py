@@ -14,7 +14,9 @@ from openai.types import Completion
 from loadtest import real_engines
 from loadtest.servers import Running, scheduler, serve, wait_until
 
-ENGINES = os.environ.get("CONFORMANCE_ENGINES", "sim builtin").split()
+CHOSEN = os.environ.get("CONFORMANCE_ENGINES", "sim builtin").split()
+CHECKS_SOURCES = "sources" in CHOSEN
+ENGINES = [name for name in CHOSEN if name != "sources"]
 EMBEDDED = [engine for engine in ENGINES if engine in ("sglang", "vllm")]
 ATTACHED = [engine for engine in ENGINES if engine.endswith("-attached")]
 WITH_A_MODEL = [engine for engine in ENGINES if engine != "sim"]

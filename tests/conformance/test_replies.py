@@ -31,6 +31,10 @@ def test_greedy_ids_are_the_models_own(small):
     assert small.generate(COUNTING)["output_ids"] == COUNTING_GOES_ON
 
 
+def test_a_priority_is_served_even_by_a_launch_that_ignores_it(small):
+    assert len(small.generate(COUNTING, {"max_new_tokens": 1}, priority=3)["output_ids"]) == 1
+
+
 def test_a_stream_arrives_in_pieces_that_make_the_unstreamed_reply(small):
     question = "Tell me a long story."
     whole = small.chat(question, max_tokens=10)
