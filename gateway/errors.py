@@ -11,6 +11,7 @@ class RequestError(Exception):
 
     status = 500
     code = "server_error"  # also the `cause` label of the refusals metric
+    param: str | None = None  # the field at fault, where clients look for it
     retry_after_s: int | None = None
     headers: tuple[tuple[bytes, bytes], ...] = ()
 
@@ -35,6 +36,16 @@ class PromptTooLong(InvalidRequest):
         super().__init__(f"prompt is too long: {tokens} tokens > {maximum} maximum")
         self.tokens = tokens
         self.maximum = maximum
+
+
+class PreviousResponseNotFound(InvalidRequest):
+    code = "previous_response_not_found"  # on which clients send their whole history
+
+    def __init__(self, param: str, id: str) -> None:
+        super().__init__(
+            f"{param}: {excerpt(id, 50)} is not stored ({self.code}); send the whole conversation in `input`"
+        )
+        self.param = param
 
 
 class Unauthorized(RequestError):

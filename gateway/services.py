@@ -14,6 +14,7 @@ from gateway.observe.metrics import Metrics
 from gateway.served_models import ServedModels
 from gateway.settings.fields import GatewaySettings
 from gateway.state.folder import StateFolder
+from gateway.state.responses import SWEEP_S, open_store
 from gateway.tokens.shadow import Shadow
 from gateway.usage.ledger import SYNC_S, Ledger
 from scheduler_bridge.background import repeat, running
@@ -35,6 +36,7 @@ class Services:
         self.state = StateFolder(settings.state_dir)
         self.ledger = Ledger(self.state)
         self.live = LiveRequests(self.state, self.ledger)
+        self.responses = open_store(self.state, settings.max_stored_bytes, settings.max_stored_age_s)
         self.metrics = Metrics(has_several_models=bool(settings.config_file and settings.config_file.models))
         self.log = RequestLog()
         self.bodies = Bodies(settings.max_body_bytes, settings.client_timeout_s)
@@ -55,6 +57,8 @@ class Services:
             repeat("writing usage", self.ledger.sync, SYNC_S),
             repeat("sharing live requests", self.live.tick, SHARE_S),
         ]
+        if self.responses:
+            chores.append(repeat("deleting expired responses", self.responses.sweep, SWEEP_S))
         with self.log, closing(self.state):
             async with running(*chores):
                 # A scheduler that is up already should not see this worker refuse its first requests.

@@ -13,7 +13,7 @@ _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate
 
 def error_body(error: RequestError) -> dict[str, Any]:
     kind = "server_error" if error.status >= 500 else _ERROR_TYPES.get(error.status, "invalid_request_error")
-    fields: dict[str, Any] = {"message": str(error), "type": kind, "param": None, "code": error.code}
+    fields: dict[str, Any] = {"message": str(error), "type": kind, "param": error.param, "code": error.code}
     if isinstance(error, QuotaExceeded):
         # Codex shows no 429's message, but for this type it tells its user when to come back.
         fields |= {"type": "usage_limit_reached", "resets_at": error.resets_at}

@@ -17,7 +17,9 @@ from gateway.api.native.generate import generate
 from gateway.api.responses.catalog import catalog
 from gateway.api.responses.counting import input_tokens
 from gateway.api.responses.endpoint import responses
+from gateway.api.responses.references import with_stored_items
 from gateway.api.responses.request import ResponsesRequest
+from gateway.api.responses.storing import stored_response
 from gateway.api.showing import show_prompt
 from gateway.api.status import files, overview, reports
 from gateway.errors import RequestError
@@ -41,8 +43,9 @@ ROUTES = {
     "/v1/chat/completions": Route(chat, generates=True),
     "/v1/chat/completions/render": Route(partial(show_prompt, ChatRequest)),
     "/v1/responses": Route(responses, generates=True),
-    "/v1/responses/render": Route(partial(show_prompt, ResponsesRequest)),
-    "/v1/responses/input_tokens": Route(input_tokens),
+    "/v1/responses/render": Route(with_stored_items(partial(show_prompt, ResponsesRequest))),
+    "/v1/responses/input_tokens": Route(with_stored_items(input_tokens)),
+    "/v1/responses/{id}": Route(stored_response, (*GET, "DELETE")),
     "/v1/messages": Route(messages, generates=True, error_body=messages_error),
     "/v1/messages/count_tokens": Route(count_tokens, error_body=messages_error),
     "/v1/messages/render": Route(partial(show_prompt, MessagesRequest), error_body=messages_error),

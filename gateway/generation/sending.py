@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Protocol
 
@@ -46,8 +47,17 @@ class GeneratedResponse:
     """The response of a route that generates: it sends what a submitted generation gives."""
 
     def __init__(
-        self, generation: Generation, writer: Writer, settings: GatewaySettings, *, stream: bool
+        self,
+        generation: Generation,
+        writer: Writer,
+        settings: GatewaySettings,
+        *,
+        stream: bool,
+        headers: tuple[tuple[bytes, bytes], ...] = (),
+        before_end: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
+        """`before_end` is awaited once the writer has written the response's end, and before that is sent."""
+        self._headers, self._before_end = headers, before_end
         self._generation, self._writer, self._settings, self._stream = generation, writer, settings, stream
         self._timer: asyncio.TimerHandle | None = None
         self._is_sending = self._is_over = False
@@ -74,15 +84,20 @@ class GeneratedResponse:
             + (len(each.logprobs) + len(each.prompt_logprobs)) * BYTES_PER_LOGPROB
             for each in generation.choices
         )
-        await BufferedResponse(await by_size(size, lambda: to_json(self._writer.whole())))(exchange)
+        body = await by_size(size, lambda: to_json(self._writer.whole()))
+        if self._before_end:
+            await self._before_end()
+        await BufferedResponse(body, headers=self._headers)(exchange)
 
     async def _send_stream(self, exchange: Exchange) -> None:
         generation, direct = self._generation, exchange.direct
         data = self._writer.open() + self._read(exchange)
+        if self._is_over and self._before_end:
+            await self._before_end()
         if not (direct and self._is_over):  # or else the next line is the last, and does not wait
             self._schedule_tick(exchange)
         self._is_sending = True
-        await exchange.start(200, _STREAM_HEADERS, data, last=self._is_over)
+        await exchange.start(200, _STREAM_HEADERS + self._headers, data, last=self._is_over)
         while not self._is_over:
             self._is_sending = False
             generation.on_outputs = partial(self._pass_on, exchange, direct) if direct else None
@@ -91,6 +106,8 @@ class GeneratedResponse:
             finally:
                 generation.on_outputs = None
             data, self._unsent = self._unsent + self._read(exchange), b""
+            if self._is_over and self._before_end:
+                await self._before_end()
             if data or self._is_over or self._quiet_ticks > 1:
                 self._is_sending = True
                 await exchange.write(data or self._writer.keep_alive(), last=self._is_over)

@@ -130,6 +130,12 @@ class GatewaySettings(SchedulerSettings, frozen=True, kw_only=True):
     max_history_bytes: Annotated[
         int, Meta(ge=0, description="Memory for resuming conversations, in each worker; 0 turns it off.")
     ] = 256 * 2**20
+    max_stored_bytes: Annotated[
+        int, Meta(ge=0, description="Room for stored responses, for all workers; 0 turns storing off.")
+    ] = 256 * 2**20
+    max_stored_age_s: Annotated[
+        float, Meta(ge=0, description="How long a response is stored; 0 turns storing off.")
+    ] = 7 * 86400.0
     max_body_bytes: Annotated[int, Meta(ge=1, description="A request body's size, once expanded.")] = (
         32 * 2**20
     )

@@ -147,13 +147,6 @@ def test_replayed_output_extends_the_prompt_by_the_ids_that_were_generated(clien
     assert ids(HI + output + results)[: len(known)] == known
 
 
-def test_previous_response_id_is_refused_with_what_to_send_instead(client):
-    with pytest.raises(
-        openai.BadRequestError, match=r"previous_response_id: .* whole conversation in `input`"
-    ):
-        client.responses.create(**ASK, previous_response_id="resp_1")
-
-
 def overflow(server, history, metadata):
     headers = {"x-codex-turn-metadata": metadata} if metadata else {}
     return httpx.post(

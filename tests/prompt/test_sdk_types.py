@@ -15,6 +15,7 @@ from openai.types.chat import completion_create_params as chat
 from openai.types.responses import response_create_params as responses
 from typing_extensions import get_type_hints, is_typeddict
 
+from gateway.api.responses.options import RefersToStored
 from gateway.conversation.turns import Defaults
 from gateway.errors import RequestError
 from tests.prompt.support import CHAT, MESSAGES, REQUESTS, RESPONSES, TEMPLATES, request
@@ -119,6 +120,8 @@ def fault(path, field, name, value, without):
     names = {re.sub(r"_\d{8}$", "", each) for each in name.split("/")}
     try:
         prompt, unknown = outcome(path, field, value)
+    except RefersToStored:  # the stored item takes its place
+        return None if name == "item_reference" else "taken for a reference"
     except RequestError as error:
         if any(each in str(error) for each in names & documented(path, 3)):
             return None

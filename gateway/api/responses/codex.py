@@ -7,8 +7,9 @@ end the turn and reports more tokens than its window, it compacts its history an
 import msgspec
 
 from gateway.admission.decoding import decode_body
+from gateway.api.responses.envelope import ResponseEnvelope, ResponseObject, usage_body
 from gateway.api.responses.request import ResponsesRequest
-from gateway.api.responses.writer import ResponseEnvelope, ResponsesWriter, usage_body
+from gateway.api.responses.writer import ResponsesWriter
 from gateway.conversation.turns import Assistant, Defaults
 from gateway.errors import PromptTooLong, UnfinishedCall
 from gateway.generation.generation import Generation, Usage
@@ -21,6 +22,8 @@ from scheduler_bridge.client.fleet import new_wire_id
 # Codex may believe in a larger window than ours. Told a count within it, it would only repeat the request.
 ABOVE_ANY_WINDOW = 2**24
 SUMMARY_TOKENS = 16_384  # with the reasoning before it
+# Without this header, Codex adds its own estimate of past `encrypted_content` to the usage that it is told.
+HEADERS = ((b"x-reasoning-included", b"true"),)
 
 
 class TurnMetadata(msgspec.Struct):
@@ -46,8 +49,8 @@ async def ask_to_compact(exchange: Exchange, error: PromptTooLong, model: str) -
     if not await _can_compact(exchange.body):
         return None
     exchange.record.error = error.code
-    envelope = ResponseEnvelope(new_wire_id(), model, echo={})
-    created = envelope.event("response.created", response=envelope.response("in_progress"))
+    envelope = ResponseEnvelope(new_wire_id(), ResponseObject(model))
+    created = envelope.created()
     completed = envelope.event(
         "response.completed", response=_overflowed(envelope, [], Usage(error.tokens, 0, 0, 0))
     )
@@ -57,7 +60,7 @@ async def ask_to_compact(exchange: Exchange, error: PromptTooLong, model: str) -
 class CodexWriter(ResponsesWriter):
     """An incomplete response fails Codex's turn, so a call that a limit cuts is an error that it retries."""
 
-    def _finished(self, output: list[JsonObject]) -> JsonObject:
+    def _finished(self, output: list[JsonObject]) -> ResponseObject:
         if self._choice.finish == "length" and self._choice.in_call:
             raise UnfinishedCall
         return super()._finished(output)
@@ -66,7 +69,7 @@ class CodexWriter(ResponsesWriter):
 class CompactingWriter(ResponsesWriter):
     """For a reply that only the end of the context can cut."""
 
-    def _finished(self, output: list[JsonObject]) -> JsonObject:
+    def _finished(self, output: list[JsonObject]) -> ResponseObject:
         if self._choice.finish == "length":
             whole = [item for item in output if "call_id" not in item or item["status"] == "completed"]
             return _overflowed(self._envelope, whole, self._generation.usage())
@@ -85,10 +88,10 @@ async def should_compact_if_cut(
     return is_next_turn or await _can_compact(exchange.body)
 
 
-def _overflowed(envelope: ResponseEnvelope, output: list[JsonObject], usage: Usage) -> JsonObject:
+def _overflowed(envelope: ResponseEnvelope, output: list[JsonObject], usage: Usage) -> ResponseObject:
     counts = usage_body(usage)
     counts["total_tokens"] = max(counts["total_tokens"], ABOVE_ANY_WINDOW)
-    return envelope.response("completed", output=output, end_turn=False, usage=counts)
+    return envelope.end("completed", output=output, end_turn=False, usage=counts)
 
 
 async def _can_compact(body: bytes) -> bool:

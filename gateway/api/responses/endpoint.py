@@ -2,7 +2,12 @@
 
 from gateway.api.pipeline import generate
 from gateway.api.responses import codex
+from gateway.api.responses.echo import echo
+from gateway.api.responses.envelope import ResponseEnvelope
+from gateway.api.responses.options import RefersToStored
+from gateway.api.responses.references import fill_in
 from gateway.api.responses.request import ResponsesRequest
+from gateway.api.responses.storing import Storing
 from gateway.api.responses.writer import ResponsesWriter
 from gateway.errors import PromptTooLong
 from gateway.generation.sending import GeneratedResponse
@@ -12,6 +17,14 @@ from gateway.services import Services
 
 
 async def responses(services: Services, model: Model, exchange: Exchange) -> Response:
+    try:
+        return await _respond(services, model, exchange, None)
+    except RefersToStored:
+        pass
+    return await _respond(services, model, exchange, await fill_in(services, exchange))
+
+
+async def _respond(services: Services, model: Model, exchange: Exchange, previous_id: str | None) -> Response:
     kind = codex.request_kind(exchange)
     limit = codex.max_tokens_to_summarize(model.limits) if kind == "compaction" else None
     try:
@@ -23,11 +36,23 @@ async def responses(services: Services, model: Model, exchange: Exchange) -> Res
         if kind == "turn" and (answer := await codex.ask_to_compact(exchange, error, model.name)):
             return answer
         raise
-    request = prompt.request
+    request, store = prompt.request, services.responses
+    response = echo(model.name, request, prompt.setup, generation.choices[0].request.sampling)
+    response.previous_response_id = previous_id
+    envelope, storing = ResponseEnvelope(generation.id, response), None
+    if request.store is not False and store and len(exchange.body) < store.max_bytes:
+        response.store, storing = True, Storing(store, exchange, prompt.notes.parsed, envelope)
+
     tools = {model.template.tool_name(tool): tool for tool in prompt.setup.tools}
     compacts = kind == "turn" and await codex.should_compact_if_cut(
         exchange, generation, model.limits.context_length, is_next_turn=prompt.is_next_turn
     )
     writer_class = codex.CompactingWriter if compacts else codex.CodexWriter if kind else ResponsesWriter
-    writer = writer_class(generation, model.name, tools, request.echo())
-    return GeneratedResponse(generation, writer, services.settings, stream=bool(request.stream))
+    return GeneratedResponse(
+        generation,
+        writer_class(generation, envelope, tools, request.reasoning_forms(is_stored=response.store)),
+        services.settings,
+        stream=bool(request.stream),
+        headers=codex.HEADERS if kind else (),
+        before_end=storing.finish if storing else None,
+    )

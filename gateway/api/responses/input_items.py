@@ -8,6 +8,9 @@ import msgspec
 from msgspec import Raw, Struct
 
 from gateway.admission.decoding import JsonBytes
+from gateway.api.responses.ids import item_address
+from gateway.api.responses.options import RefersToStored
+from gateway.api.responses.reasoning import from_encrypted_content
 from gateway.api.responses.tools import TOOL_SEARCH, ToolList, search_result
 from gateway.conversation.parts import (
     NULL,
@@ -22,9 +25,6 @@ from gateway.conversation.turns import Assistant, LoadedTools, System, ToolCall,
 from gateway.conversation.unknown import UnknownTypes
 from gateway.errors import InvalidRequest
 
-SEND_HISTORY = (
-    "nothing is stored, so send the whole conversation in `input`, with each earlier response's `output`"
-)
 COMPACTED = "[earlier conversation omitted: another server compacted it, and encrypted the summary]"
 
 # The last four are tools of OpenAI's models that the client ran, in a history begun elsewhere.
@@ -67,9 +67,11 @@ class ItemType(Struct, gc=False):
 class Item(ItemType, gc=False):
     """One element of a Responses request's `input`, such as a message, a call or a call's output."""
 
+    id: Raw = NULL
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: str | list[ContentPart | str] | None = None
     summary: str | list[ContentPart | str] | None = None
+    encrypted_content: Raw = NULL  # decoded only if there is no `content`
     call_id: str | None = None
     name: str | None = None
     namespace: str | None = None
@@ -82,6 +84,13 @@ class Item(ItemType, gc=False):
     actions: Raw = NULL
     operation: Raw = NULL
     current_time: str | None = None
+
+    def is_reference(self) -> bool:
+        """Whether it stands for an item of a stored response, as reasoning does that has only its id."""
+        if self.type == "reasoning":
+            has_text = self.content or self.summary or self.encrypted_content != NULL
+            return not has_text and item_address(read_text(self.id)) is not None
+        return self.type == "item_reference" or (self.type is None and self.role is None and self.id != NULL)
 
 
 class _ShellOutput(Struct):
@@ -115,7 +124,7 @@ class AssistantItems:
 
     def add(self, item: Item, unknown: UnknownTypes) -> None:
         if item.type == "reasoning":
-            self.reasoning.append(join_parts(item.content or item.summary, unknown, "\n"))
+            self.reasoning.append(_reasoning(item, unknown))
         elif item.type in CALLS:
             self.calls.append(_call(item))
         else:
@@ -152,6 +161,16 @@ def read_turns(
         yield origin, group.turn()
 
 
+def _reasoning(item: Item, unknown: UnknownTypes) -> str:
+    if item.content:
+        return join_parts(item.content, unknown, "\n")
+    if item.is_reference():
+        raise RefersToStored
+    return from_encrypted_content(read_text(item.encrypted_content)) or join_parts(
+        item.summary, unknown, "\n"
+    )
+
+
 def _call(item: Item) -> ToolCall:
     call_id = item.call_id or ""
     if item.type == "function_call":
@@ -168,6 +187,8 @@ def _input_turns(item: Item, index: int, unknown: UnknownTypes) -> tuple[Turn, .
         output = [ContentPart("input_image")] if item.type == "computer_call_output" else item.output
         return (ToolResult(item.call_id or "", output_text(output, unknown)),)
     match item.type:
+        case None | "item_reference" if item.is_reference():
+            raise RefersToStored
         case None | "message":
             if item.role is None:
                 raise InvalidRequest(f"input[{index}].role: a message needs a role")
@@ -188,8 +209,6 @@ def _input_turns(item: Item, index: int, unknown: UnknownTypes) -> tuple[Turn, .
             return (System(f"The current time is {item.current_time}.", inline=True),)
         case "compaction_trigger":
             raise InvalidRequest(f"input[{index}]: compaction_trigger is not supported; ask for a summary")
-        case "item_reference":
-            raise InvalidRequest(f"input[{index}]: item_reference is not supported; {SEND_HISTORY}")
         case kind if kind not in IGNORED and kind not in _READ:
             unknown.note(kind)
     return ()

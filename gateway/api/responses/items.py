@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from gateway.api.responses.reasoning import ReasoningForms, summary_part, to_encrypted_content
 from gateway.conversation.turns import Tool
 from gateway.generation.reply_parts import ReplyPart
 from gateway.json_types import JsonObject
@@ -15,19 +16,14 @@ def content_part(part: ReplyPart) -> JsonObject:
     return {"type": "output_text", "text": part.text, "annotations": [], "logprobs": []}
 
 
-def output_item(part: ReplyPart, key: str, status: str, tool: Tool | None) -> JsonObject:
+def output_item(
+    part: ReplyPart, key: str, status: str, tool: Tool | None, forms: ReasoningForms
+) -> JsonObject:
     """`key` makes the ids unique across a conversation. `tool` is a call's, if it was declared."""
-    if part.kind != "call":
+    if part.kind == "thought":
+        return _reasoning_item(part, key, status, forms)
+    if part.kind == "text":
         content = [content_part(part)] if part.pieces else []
-        if part.kind == "thought":
-            # Codex loses a reasoning item that has no `summary`.
-            return {
-                "type": "reasoning",
-                "id": f"rs_{key}",
-                "status": status,
-                "summary": [],
-                "content": content,
-            }
         return {
             "type": "message",
             "id": f"msg_{key}",
@@ -52,6 +48,24 @@ def output_item(part: ReplyPart, key: str, status: str, tool: Tool | None) -> Js
         text = _free_text(part.text) if part.closed else ""
         return {"type": "custom_tool_call", "id": f"ctc_{key}", **call, "input": text}
     return {"type": "function_call", "id": f"fc_{key}", **call, "arguments": part.text}
+
+
+def _reasoning_item(part: ReplyPart, key: str, status: str, forms: ReasoningForms) -> JsonObject:
+    # Codex loses a reasoning item that has no `summary`.
+    item: JsonObject = {
+        "type": "reasoning",
+        "id": f"rs_{key}",
+        "status": status,
+        "summary": [],
+        "content": [],
+    }
+    if part.pieces:
+        item["content"] = [content := content_part(part)]
+        if forms.summary:
+            item["summary"] = [summary_part(content["text"])]
+        if forms.encrypted:
+            item["encrypted_content"] = to_encrypted_content(content["text"])
+    return item
 
 
 def _free_text(arguments: str) -> str:

@@ -20,6 +20,9 @@ UPDATE = "configuration_update"
 class Format(Struct):
     type: str = "text"
     schema: Raw = NULL
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None
 
 
 class TextOptions(Struct):

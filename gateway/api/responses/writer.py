@@ -1,14 +1,13 @@
 """Writing a Responses reply."""
 
-import time
-
+from gateway.api.responses.envelope import ResponseEnvelope, ResponseObject, usage_body
 from gateway.api.responses.items import content_part, output_item
+from gateway.api.responses.reasoning import ReasoningForms, summary_part
 from gateway.conversation.turns import Tool
 from gateway.errors import RequestError
 from gateway.generation.choice import Choice
-from gateway.generation.generation import Generation, Usage
+from gateway.generation.generation import Generation
 from gateway.generation.reply_parts import PartSplitter, ReplyPart, parts
-from gateway.http.exchange import to_json
 from gateway.json_types import JsonObject
 from gateway.reply.events import Event
 
@@ -21,74 +20,45 @@ _STREAMS = {
 }
 
 
-class ResponseEnvelope:
-    """One response's identity, and the numbering of its events."""
-
-    def __init__(self, id: str, model: str, echo: JsonObject) -> None:
-        """`echo` is what a response repeats of its request."""
-        self._identity = {
-            "id": f"resp_{id}",
-            "object": "response",
-            "created_at": int(time.time()),
-            "model": model,
-            **echo,
-        }
-        self._sequence = -1
-
-    def event(self, kind: str, **fields: object) -> bytes:
-        self._sequence += 1
-        data = to_json({"type": kind, "sequence_number": self._sequence, **fields})
-        return b"event: %b\ndata: %b\n\n" % (kind.encode(), data)
-
-    def response(self, status: str, **fields: object) -> JsonObject:
-        empty = {"output": (), "error": None, "incomplete_details": None, "usage": None}
-        return {**self._identity, "status": status, **empty, **fields}
-
-
-def usage_body(usage: Usage) -> JsonObject:
-    return {
-        "input_tokens": usage.prompt_tokens,
-        "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
-        "output_tokens": usage.completion_tokens,
-        "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
-        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-    }
-
-
 class ResponsesWriter(PartSplitter):
     """Writes a generation as an OpenAI response, whole or as a stream of output item events."""
 
-    def __init__(self, generation: Generation, model: str, tools: dict[str, Tool], echo: JsonObject) -> None:
+    def __init__(
+        self,
+        generation: Generation,
+        envelope: ResponseEnvelope,
+        tools: dict[str, Tool],
+        forms: ReasoningForms,
+    ) -> None:
         """`tools` maps the names that the model writes to the declared tools."""
         super().__init__()
-        self._generation, self._tools = generation, tools
+        self._generation, self._tools, self._forms = generation, tools, forms
         self._choice = generation.choices[0]
-        self._envelope = ResponseEnvelope(generation.id, model, echo)
+        self._envelope = envelope
         self._output: list[JsonObject] = []  # the items that have ended
         self._type = ""  # of the open item
         self._item_fields: JsonObject = {}  # the fields by which an event names the open item
+        self._has_summary = False  # whether the open item does
 
     def open(self) -> bytes:
-        response = self._envelope.response("in_progress")
-        return self._envelope.event("response.created", response=response) + self.keep_alive()
+        return self._envelope.created() + self.keep_alive()
 
     def write(self, choice: Choice, events: list[Event]) -> bytes:
         return self.split(events)
 
     def keep_alive(self) -> bytes:
-        """An event, because SSE comments do not reset Codex's idle timer. It omits the long tool list."""
-        response = self._envelope.response("in_progress", tools=())
-        return self._envelope.event("response.in_progress", response=response)
+        """An event, because SSE comments do not reset Codex's idle timer."""
+        return self._envelope.in_progress()
 
     def close(self) -> bytes:
         data = self._close_part(ends_reply=True)
         response = self._finished(self._output)
-        return data + self._envelope.event(f"response.{response['status']}", response=response)
+        return data + self._envelope.event(f"response.{response.status}", response=response)
 
     def fail(self, error: RequestError) -> bytes:
         """Codex repeats the request after this code."""
         failure = {"code": "server_error", "message": str(error)}
-        response = self._envelope.response("failed", output=self._output, error=failure)
+        response = self._envelope.end("failed", output=self._output, error=failure)
         return self._envelope.event("response.failed", response=response)
 
     def whole(self) -> object:
@@ -111,18 +81,26 @@ class ResponsesWriter(PartSplitter):
             data += self._envelope.event(
                 "response.content_part.added", **self._item_fields, part=content_part(part)
             )
+        self._has_summary = self._forms.summary and part.kind == "thought"
+        if self._has_summary:
+            data += self._summary("part.added", part=summary_part(""))
         return data
 
     def _on_text(self, part: ReplyPart, text: str) -> bytes:
         part.pieces.append(text)
         # A custom tool's text lies inside JSON, and is sent once that is whole. A search has no deltas.
         is_held = self._type in ("custom_tool_call", "tool_search_call")
-        return b"" if is_held else self._progress("delta", delta=text)
+        data = b"" if is_held else self._progress("delta", delta=text)
+        return data + self._summary("text.delta", delta=text) if self._has_summary else data
 
     def _progress(self, step: str, **fields: object) -> bytes:
         if self._type == "message":
             fields["logprobs"] = ()
         return self._envelope.event(f"{_STREAMS[self._type][0]}.{step}", **self._item_fields, **fields)
+
+    def _summary(self, step: str, **fields: object) -> bytes:
+        place = {"item_id": self._item_fields["item_id"], "output_index": self._index, "summary_index": 0}
+        return self._envelope.event(f"response.reasoning_summary_{step}", **place, **fields)
 
     def _on_end(self, part: ReplyPart, ends_reply: bool) -> bytes:
         index = self._index
@@ -132,6 +110,9 @@ class ResponsesWriter(PartSplitter):
             (content,) = item["content"]
             data = self._progress("done", text=content["text"])
             data += self._envelope.event("response.content_part.done", **self._item_fields, part=content)
+            if self._has_summary:
+                data += self._summary("text.done", text=content["text"])
+                data += self._summary("part.done", part=item["summary"][0])
         elif part.closed and self._type == "tool_search_call":
             data = b""
         elif part.closed:
@@ -143,15 +124,16 @@ class ResponsesWriter(PartSplitter):
         return data + self._envelope.event("response.output_item.done", output_index=index, item=item)
 
     def _item(self, index: int, part: ReplyPart, status: str) -> JsonObject:
-        return output_item(part, f"{self._generation.id[:20]}_{index}", status, self._tools.get(part.name))
+        key = f"{self._envelope.name}_{index}"
+        return output_item(part, key, status, self._tools.get(part.name), self._forms)
 
     def _status(self, part: ReplyPart, is_last: bool) -> str:
         is_whole = part.closed if part.kind == "call" else not is_last or self._choice.finish == "stop"
         return "completed" if is_whole else "incomplete"
 
-    def _finished(self, output: list[JsonObject]) -> JsonObject:
+    def _finished(self, output: list[JsonObject]) -> ResponseObject:
         finish = self._choice.finish
-        return self._envelope.response(
+        return self._envelope.end(
             "completed" if finish == "stop" else "incomplete",
             output=output,
             incomplete_details={"reason": "max_output_tokens"} if finish == "length" else None,
