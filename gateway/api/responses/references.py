@@ -96,7 +96,7 @@ def _read(body: bytes) -> _Body:
     if isinstance(request.input, str):
         items = [user_message(request.input)]
     elif raws:
-        items = list(map(memoryview, raws)) if references else [_sent_items(source, raws)]
+        items = [memoryview(raw) for raw in raws] if references else [_sent_items(source, raws)]
     return _Body(request.previous_response_id, items, references, fields)
 
 
