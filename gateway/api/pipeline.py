@@ -10,12 +10,14 @@ from gateway.history.cache import CachedRequest, HistoryCache
 from gateway.history.reading import R
 from gateway.http.exchange import Exchange
 from gateway.model import Model
+from gateway.preprocess.images import place_images
 from gateway.preprocess.parse import parse
 from gateway.preprocess.render import render, render_plainly
 from gateway.preprocess.resume import remember, resume
 from gateway.preprocess.tokenize import TokenizedPrompt, tokenize
 from gateway.services import Services
 from gateway.threads import by_size
+from gateway.tokens.segments import Segments
 from scheduler_bridge.protocol import Ids
 
 
@@ -36,7 +38,7 @@ async def generate(
     lookup = resume(preprocessor, kind, body, exchange.key.name)
     parsed = await parse(preprocessor, kind, body, lookup)
     rendering = render(preprocessor, parsed)
-    prompt = await tokenize(preprocessor, rendering, record, limit)
+    prompt = await tokenize(preprocessor, rendering, record, limit, exchange.key.name)
     if lookup:  # caching is deferred, so that it overlaps the wait for the scheduler
         exchange.defer(partial(remember, preprocessor, prompt, record))
     generation = await check(model, exchange, prompt)
@@ -57,9 +59,15 @@ async def prompt_ids(model: Model, exchange: Exchange, kind: type[R]) -> Ids:
     preprocessor, limit = model.preprocessor, model.limits.max_counted_tokens
     lookup = resume(preprocessor, kind, exchange.body, exchange.key.name)
     parsed = await parse(preprocessor, kind, exchange.body, lookup)
-    return (await tokenize(preprocessor, render(preprocessor, parsed), exchange.record, limit)).ids
+    rendering = render(preprocessor, parsed)
+    return (await tokenize(preprocessor, rendering, exchange.record, limit, exchange.key.name)).ids
 
 
 async def prompt_text(model: Model, exchange: Exchange, kind: type[R]) -> str:
     body = exchange.body
-    return await by_size(len(body), lambda: render_plainly(model.preprocessor, kind, body).text())
+    parsed, prompt = await by_size(len(body), partial(render_plainly, model.preprocessor, kind, body))
+    if not parsed.request.images.has_marks:
+        return await by_size(len(body), prompt.text)
+    assert isinstance(prompt.content, Segments)
+    placed = await place_images(model.preprocessor, parsed, prompt.content, exchange.key.name)
+    return await by_size(len(body), placed.segments.text)

@@ -12,7 +12,7 @@ A digest only says where to look. The caller then compares the bytes.
 import sys
 from bisect import bisect_right
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 import numpy as np
 from msgspec import Struct
@@ -21,6 +21,7 @@ from xxhash import xxh3_64_intdigest
 from gateway.admission.values import Values
 from gateway.conversation.request import SetupItem
 from gateway.history.heads import Heads
+from gateway.images.fates import Fate
 from scheduler_bridge.prompt_buffer import PromptBuffer
 from scheduler_bridge.protocol import ID_DTYPE, Ids
 
@@ -29,6 +30,7 @@ GUESSES, GUESS_BYTES = 8, 512
 HEADS_SHARE = 16  # heads get 1/16 of the cache's bytes
 # Python's overhead for each message, resume point and index key.
 ITEM_BYTES, RESUME_POINT_BYTES, KEY_BYTES = 40, 200, 160
+FATE_BYTES = 400
 
 
 def positions(first_step_bytes: int) -> list[int]:
@@ -65,6 +67,7 @@ class CachedRequest(Struct, frozen=True, eq=False):
     values: Values  # at least as many as `items` has
     fingerprints: tuple[int, ...]  # digests by which the conversation is recognised after an early edit
     setup_items: tuple[SetupItem, ...] = ()
+    fates: Sequence[Fate] = ()  # of its images, with the files that a scheduler may ask for
 
 
 def hashes_within(length: int) -> int:
@@ -132,6 +135,8 @@ class HistoryCache:
         ]
         size = body_bytes + (cached.buffer or cached.ids).nbytes + len(cached.setup_json)
         size += sum([len(item.json) + RESUME_POINT_BYTES for item in cached.setup_items])
+        if cached.fates:
+            size += cached.fates[-1].spent.file_bytes + len(cached.fates) * FATE_BYTES
         # A template's state only grows in a conversation. V4.1's has a bit for each deferred tool.
         state_bytes = sys.getsizeof(cached.resume_points[-1].state)
         size += (

@@ -172,6 +172,7 @@ def _cached_request(
         values,
         fingerprints,
         notes.parsed.request.setup_items(),
+        notes.fates,
     )
 
 

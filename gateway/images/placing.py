@@ -10,17 +10,17 @@ from gateway.images.fates import Fate
 from gateway.tokens.encoder import Encoded
 from gateway.tokens.segments import Segments
 from scheduler_bridge.images.stand_ins import stand_ins
+from scheduler_bridge.images.vision import Vision
 from scheduler_bridge.protocol import Ids, PromptImage
 
 
 class PlacedImages:
     """A rendered prompt whose marks have become image tokens or placeholders. A mark indexes `fates`."""
 
-    def __init__(self, marked: Segments, fates: Sequence[Fate], image_token: str) -> None:
+    def __init__(self, marked: Segments, fates: Sequence[Fate], vision: Vision) -> None:
         self.fates = list(fates)
-        self._shown: dict[
-            int, tuple[int, PromptImage]
-        ] = {}  # by control: the index of the fate, and its image
+        self._token_id = vision.token_id
+        self._shown: list[tuple[int, PromptImage]] = []  # in the prompt's order, with the index of each fate
         runs: list[str] = []
         controls: list[str] = []
         for run, control in zip(marked.runs, [*marked.controls, ""], strict=True):
@@ -30,32 +30,32 @@ class PlacedImages:
                 if isinstance(result := fates[index].result, Omission):
                     texts += result.placeholder, after
                 else:
-                    self._shown[len(controls)] = index, result
+                    self._shown.append((index, result))
                     runs.append("".join(texts))
-                    controls.append(image_token)
+                    controls.append(vision.token)
                     texts = [after]
             runs.append("".join(texts))
             controls.append(control)
         self.segments = Segments(runs, controls[:-1])
-        self.added_tokens = sum([image.tokens - 1 for _, image in self._shown.values()])
+        self.added_tokens = sum([image.tokens - 1 for _, image in self._shown])
 
     def expand(self, encoded: Encoded, known_tokens: int = 0) -> Encoded:
         """Give each image its stand-ins, and note in `fates` where they are, `known_tokens` further on.
 
         The control offsets that come back are those of the marked prompt, to which checkpoints refer.
         """
+        positions = np.flatnonzero(encoded.ids == self._token_id)
         parts: list[Ids] = []
-        offsets: list[int] = []
-        start = added = 0
-        for control, offset in enumerate(encoded.control_offsets):
-            if control not in self._shown:
-                offsets.append(offset + added)
-                continue
-            index, image = self._shown[control]
-            placed = replace(image, offset=known_tokens + offset + added)
+        start, added = 0, [0]  # by the images before each one, and by all
+        for position, (index, image) in zip(positions.tolist(), self._shown, strict=True):
+            placed = replace(image, offset=known_tokens + position + added[-1])
             self.fates[index] = replace(self.fates[index], result=placed)
-            parts += encoded.ids[start:offset], stand_ins(image.digest, image.tokens)
-            start, added = offset + 1, added + image.tokens - 1
+            parts += encoded.ids[start:position], stand_ins(image.digest, image.tokens)
+            start = position + 1
+            added.append(added[-1] + image.tokens - 1)
         ids = np.concatenate([*parts, encoded.ids[start:]])
         ids.flags.writeable = False
-        return replace(encoded, ids=ids, control_offsets=offsets)
+        offsets = np.array(encoded.control_offsets, np.intp)
+        offsets = offsets[encoded.ids[offsets] != self._token_id]
+        offsets += np.take(added, np.searchsorted(positions, offsets))
+        return replace(encoded, ids=ids, control_offsets=offsets.tolist())

@@ -44,11 +44,18 @@ def render(model: Preprocessor, parsed: Parsed[R]) -> "Rendering[R]":
     return Rendering(model, parsed)
 
 
-def render_plainly(model: Preprocessor, kind: type[R], body: bytes) -> Prompt:
-    """With no shortcut, for showing a prompt and for the shadow check. Blocks."""
+def render_plainly(
+    model: Preprocessor, kind: type[R], body: bytes, max_images: int | None = None
+) -> tuple[Parsed[R], Prompt]:
+    """With no shortcut, for showing a prompt and for the shadow check. Blocks.
+
+    `max_images` is the limit of an earlier reading, since which the schedulers may have changed.
+    """
     parsed = parse_whole(model, kind, body)
+    if max_images is not None:
+        parsed = parsed._replace(setup=msgspec.structs.replace(parsed.setup, max_images=max_images))
     conversation, _ = next(parsed.request.parts(parsed.setup))
-    return model.template.render(conversation)
+    return parsed, model.template.render(conversation)
 
 
 class Rendering(Generic[R]):

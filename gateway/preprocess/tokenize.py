@@ -4,6 +4,8 @@ Skipping a known beginning must change nothing, not even an error's wording. So 
 body is parsed and rendered again, skipping less. The shadow check compares samples with a plain read.
 """
 
+from collections import Counter
+from contextlib import suppress
 from functools import partial
 from typing import Generic
 
@@ -15,16 +17,18 @@ from gateway.errors import RequestError
 from gateway.history.cache import CachedRequest
 from gateway.history.reading import Parsed, R, RenderNotes
 from gateway.history.resuming import PromptTokens
+from gateway.images.fates import shown_images
 from gateway.observe.record import Record
+from gateway.preprocess import images
 from gateway.preprocess.parse import parse
 from gateway.preprocess.preprocessor import Preprocessor
-from gateway.preprocess.render import CannotResume, Rendering, render, render_plainly
+from gateway.preprocess.render import CannotResume, HasImages, Rendering, render, render_plainly
 from gateway.threads import INLINE_BYTES, by_size
 from gateway.tokens.encoder import Encoded
 from gateway.tokens.parallel import max_counted_chars
 from gateway.tokens.segments import Segments
 from scheduler_bridge.prompt_buffer import PromptBuffer
-from scheduler_bridge.protocol import Ids
+from scheduler_bridge.protocol import Ids, PromptImage
 
 MIN_PARTED_BYTES = INLINE_BYTES  # a smaller body is rendered on the loop
 
@@ -40,16 +44,18 @@ class TokenizedPrompt(Struct, Generic[R]):
     is_next_turn: bool  # it was resumed at an earlier reply
     # The number of the `PromptBuffer` that holds `ids`, if this turn extended the previous turn's buffer.
     buffer_number: int | None
+    images: tuple[PromptImage, ...] = ()  # those that the model is shown, whose stand-ins are in `ids`
     cached: CachedRequest | None = None  # once it has been remembered
 
 
 async def tokenize(
-    model: Preprocessor, rendering: Rendering[R], record: Record, limit: int
+    model: Preprocessor, rendering: Rendering[R], record: Record, limit: int, owner: str = ""
 ) -> TokenizedPrompt[R]:
-    """Raises `PromptTooLong` past `limit` tokens."""
+    """Raises `PromptTooLong` past `limit` tokens. `owner` is the name of the request's key."""
     parsed, resumption = rendering.parsed, rendering.resumption
     try:
-        tokens = _after_known_ids(model, rendering, await _encode(model, rendering, record, limit), limit)
+        encoded = await _encode(model, rendering, record, limit, owner)
+        tokens = _after_known_ids(model, rendering, encoded, limit)
     except (RequestError, CannotResume):
         if not (parsed.lookup and rendering.skips_a_beginning):
             raise
@@ -59,27 +65,40 @@ async def tokenize(
         if rendering.skips_a_beginning:
             record.resumed = True
             model.shadow.offer(
-                "history", partial(_equals_plain, model, parsed, tokens.ids), model.stop_resuming
+                "history", partial(_equals_plain, model, parsed, tokens.ids, owner), model.stop_resuming
             )
         has_grown = resumption is not None and tokens.buffer is resumption.cached.buffer
         number = tokens.buffer.number if tokens.buffer and has_grown else None
-        return TokenizedPrompt(
+        prompt = TokenizedPrompt(
             parsed.request, parsed.setup, tokens.ids, rendering.notes, tokens, resumption is not None, number
         )
-    return await tokenize(model, render(model, parsed), record, limit)
+        if parsed.request.images.sent or (resumption and resumption.cached.fates):
+            rendering.notes.fates = fates = images.all_fates(rendering)
+            prompt.images = shown_images(fates)
+            record.images = dict(Counter([each.outcome for each in fates]))
+        return prompt
+    return await tokenize(model, render(model, parsed), record, limit, owner)
 
 
-async def _encode(model: Preprocessor, rendering: Rendering[R], record: Record, limit: int) -> Encoded:
+async def _encode(
+    model: Preprocessor, rendering: Rendering[R], record: Record, limit: int, owner: str
+) -> Encoded:
     size = len(rendering.parsed.source)
     is_long = size >= MIN_PARTED_BYTES and size <= max_counted_chars(limit) and not rendering.resumption
     if is_long and model.resumable:
         record.lap("render")
-        if encoded := await model.encoder.encode_parts(rendering.parts(model.resumable), limit=limit):
+        encoded = None
+        with suppress(HasImages):
+            encoded = await model.encoder.encode_parts(rendering.parts(model.resumable), limit=limit)
+        if encoded:
             record.lap("tokenize")
             record.recharge(rendering.rendering_s * 1000, source="tokenize", target="render")  # they overlap
             return encoded
     content = await by_size(size, rendering.whole)
     record.lap("render")
+    if rendering.parsed.request.images.has_marks:
+        assert isinstance(content, Segments)
+        return await images.encode_with_images(model, rendering, content, record, limit, owner)
     encoded = await model.encoder.encode(content, limit=limit)
     record.lap("tokenize")
     return encoded
@@ -89,7 +108,7 @@ def _after_known_ids(model: Preprocessor, rendering: Rendering[R], new: Encoded,
     known_ids, resumption = rendering.notes.known_ids, rendering.resumption
     if known_ids is None:
         if new.awaits_check:
-            model.encoder.offer_check(partial(_plain_segments, model, rendering.parsed), new.ids)
+            model.encoder.offer_check(lambda: _read_plainly(model, rendering.parsed)[1], new.ids)
         return PromptTokens(new.ids, new.control_offsets)
     # The limits on length and on unbroken text count the known ids too, so only a whole read can apply them.
     if len(known_ids) + len(new.ids) > limit or new.has_unbroken_runs:
@@ -105,14 +124,17 @@ def _after_known_ids(model: Preprocessor, rendering: Rendering[R], new: Encoded,
     return PromptTokens(ids, new.control_offsets, buffer)
 
 
-def _plain_segments(model: Preprocessor, parsed: Parsed[R]) -> Segments:
-    content = render_plainly(model, type(parsed.request), parsed.body).content
-    assert isinstance(content, Segments)
-    return content
+def _read_plainly(model: Preprocessor, parsed: Parsed[R]) -> tuple[Parsed[R], Segments]:
+    plain, prompt = render_plainly(model, type(parsed.request), parsed.body, parsed.setup.max_images)
+    assert isinstance(prompt.content, Segments)
+    return plain, prompt.content
 
 
-def _equals_plain(model: Preprocessor, parsed: Parsed[R], ids: Ids) -> bool:
+def _equals_plain(model: Preprocessor, parsed: Parsed[R], ids: Ids, owner: str) -> bool:
     try:
-        return np.array_equal(model.encoder.encode_now(_plain_segments(model, parsed)), ids)
+        plain, segments = _read_plainly(model, parsed)
+        if plain.request.images.has_marks:
+            return np.array_equal(images.encode_now(model, plain, segments, owner), ids)
+        return np.array_equal(model.encoder.encode_now(segments), ids)
     except RequestError:
         return False

@@ -34,6 +34,7 @@ from scheduler_bridge.engines.embedded.arguments import (
     starting,
     stated_options,
 )
+from scheduler_bridge.engines.embedded.images import sglang_prompt
 from scheduler_bridge.engines.embedded.outputs import Refusal, grammar_error
 from scheduler_bridge.engines.embedded.relay import Relay
 from scheduler_bridge.engines.embedded.versions import version_warnings
@@ -42,6 +43,8 @@ from scheduler_bridge.engines.interface import Channel, Start
 from scheduler_bridge.engines.sglang import launch, requests
 from scheduler_bridge.engines.sglang.state import State, prefill_steps, read_loads
 from scheduler_bridge.errors import StartupError
+from scheduler_bridge.images.pictures import Pictures
+from scheduler_bridge.images.vision import offering_images, read_vision
 from scheduler_bridge.model_files import ModelFiles, fetch
 from scheduler_bridge.protocol import Constraint, EngineStats, Output, Submit
 from scheduler_bridge.settings import SchedulerSettings
@@ -74,6 +77,8 @@ class SGLangEngine:
     def __init__(self, settings: SchedulerSettings) -> None:
         self._settings = settings
         self._files = fetch(settings.model, settings.revision)
+        vision = read_vision(self._files)
+        self._pictures = vision and Pictures(vision)
         self._child_failed = False
         self._preemptions = 0
         self._prefill_steps = (0, 0)
@@ -103,7 +108,8 @@ class SGLangEngine:
             self._children = [psutil.Process(pid) for pid in self._engine.get_all_child_pids()]
             capabilities = ["engine_metrics", *(["thinking_budget"] if self._enforces_budgets() else [])]
             vocab_size = self._manager.model_config.vocab_size
-            self.info = state.describe(vocab_size, self._manager.num_reserved_tokens, capabilities)
+            info = state.describe(vocab_size, self._manager.num_reserved_tokens, capabilities)
+            self.info = offering_images(info, vision, state.image_limit if self._manager.mm_processor else 0)
             self.max_batch_requests = slots(settings, state.slots, is_stated="max_running_requests" in stated)
             announce(*launch.notices(settings, self.info.graph_max_context))
             if not stated.get("skip_server_warmup"):
@@ -146,12 +152,15 @@ class SGLangEngine:
         await asyncio.to_thread(wait_for_schedulers_to_exit)
 
     async def generate(self, start: Start, stops: frozenset[int]) -> AsyncGenerator[Output, None]:
-        # SGLang turns a list into this array anyway, one int at a time. But its log shortens only lists.
-        as_list = self._state.arguments["log_requests"]
-        ids: Any = start.ids.tolist() if as_list else array("q", start.ids.astype(np.int64).tobytes())
+        if self._pictures and start.request.images:
+            prompt = await sglang_prompt(start, self._pictures)
+        elif self._state.arguments["log_requests"]:  # its log shortens only lists
+            prompt = {"input_ids": start.ids.tolist()}
+        else:  # SGLang turns a list into this array anyway, one int at a time
+            prompt = {"input_ids": array("q", start.ids.astype(np.int64).tobytes())}
         arguments = requests.generate_arguments(start.request, stops, self._state.priority_sign)
         reader = requests.ChunkReader(start.request)
-        chunks: Any = await self._engine.async_generate(input_ids=ids, **arguments)
+        chunks: Any = await self._engine.async_generate(**prompt, **arguments)
         try:
             async with aclosing(chunks):
                 async for chunk in chunks:

@@ -34,6 +34,14 @@ class State:
             self.priority_sign = -1 if arguments["schedule_low_priority_values_first"] else 1
 
     @property
+    def image_limit(self) -> int | None:
+        """On the images of one request. A server that leaves encoding to others can take none from us."""
+        if self.arguments.get("language_only"):
+            return 0
+        limits: Mapping[str, int] = self.arguments.get("limit_mm_data_per_request") or {}
+        return limits.get("image")
+
+    @property
     def most_reserved_tokens(self) -> int:
         """Some kinds of speculation keep their drafts inside the context."""
         if not self.speculates:

@@ -37,6 +37,7 @@ from scheduler_bridge.engines.embedded.arguments import (
     starting,
     stated_options,
 )
+from scheduler_bridge.engines.embedded.images import vllm_prompt
 from scheduler_bridge.engines.embedded.outputs import CAPABILITIES, Refusal, grammar_error
 from scheduler_bridge.engines.embedded.relay import Relay
 from scheduler_bridge.engines.embedded.versions import release, version_warnings
@@ -45,6 +46,8 @@ from scheduler_bridge.engines.interface import Channel, Start
 from scheduler_bridge.engines.vllm import launch, requests
 from scheduler_bridge.engines.vllm.steps import StepCounter
 from scheduler_bridge.errors import StartupError
+from scheduler_bridge.images.pictures import Pictures
+from scheduler_bridge.images.vision import offering_images, read_vision
 from scheduler_bridge.model_files import ModelFiles, fetch
 from scheduler_bridge.protocol import Constraint, EngineInfo, EngineStats, Output, Submit
 from scheduler_bridge.settings import SchedulerSettings
@@ -111,6 +114,8 @@ class VllmEngine:
     def __init__(self, settings: SchedulerSettings) -> None:
         self._settings = settings
         self._files = fetch(settings.model, settings.revision)
+        vision = read_vision(self._files)
+        self._pictures = vision and Pictures(vision)
         self._counter = counter = StepCounter()
         self._logprob_kinds = requests.LogprobKinds()
         self._log_due_at = 0.0
@@ -130,7 +135,7 @@ class VllmEngine:
                 stat_loggers=[lambda *_: StepLogger(counter)],
             )
             config: VllmConfig = self._llm.vllm_config
-            self.info = _describe(config)
+            self.info = offering_images(_describe(config), vision, image_limit(config))
             self._rank_cache_tokens: int = config.cache_config.kv_cache_size_tokens or 0
             speculation, rank_slots = config.speculative_config, config.scheduler_config.max_num_seqs
             self._plain_speculation = speculation is not None and release(__version__) < (0, 35)
@@ -168,7 +173,12 @@ class VllmEngine:
                 output_kind=RequestOutputKind.DELTA,
                 detokenize=False,
             )
-            prompt = tokens_input(start.ids.tolist(), cache_salt=request.cache_salt)
+            if self._pictures and request.images:
+                (prompt,) = await self._llm.renderer.render_cmpl_async(
+                    [await vllm_prompt(start, self._pictures)]
+                )
+            else:
+                prompt = tokens_input(start.ids.tolist(), cache_salt=request.cache_salt)
             with self._logprob_kinds.admit(request.sampling):
                 results = self._llm.generate(prompt, sampling, **requests.generate_arguments(request))
                 async with aclosing(results):
@@ -189,6 +199,12 @@ class VllmEngine:
 
     async def cause_of_death(self) -> str | None:
         return "one of vLLM's processes failed; its log is above" if self._llm.errored else None
+
+
+def image_limit(config: VllmConfig) -> int:
+    """On the images of one request."""
+    multimodal = config.model_config.multimodal_config
+    return int(multimodal.get_limit_per_prompt("image")) if multimodal else 0
 
 
 def _structured(constraint: Constraint) -> StructuredOutputsParams:
