@@ -126,6 +126,7 @@ class EngineInfo(Data, frozen=True):
     capabilities: frozenset[str] = frozenset()
     details: dict[str, Any] = {}  # shown as they are in /server_info
     step_timeout_s: float | None = None  # how long the engine's own watchdog lets a step take
+    host_cache_ratio: float = 0.0  # the size of a cache tier in host memory, where the GPU's cache is 1
     images: ImageInput | None = None  # with the capability of that name
 
 
@@ -167,6 +168,7 @@ class Output(Data, frozen=True):
     prompt_logprobs: list[Logprobs] = []
     engine_lives: bool = False  # the error is this request's own, so no other scheduler should try it
     invalid: bool = False  # the error is the engine's refusal of this request, which no retry would mend
+    held_ms: Count = 0  # in the first output: how long the request waited for cache room
 
 
 class PrefixHashes(Data, frozen=True):
@@ -218,6 +220,7 @@ class Submit(Message, frozen=True, kw_only=True):
     # gateway may leave out the first `omitted` ids. If the answer is "forgotten", it sends the whole prompt.
     buffer_number: int | None = msgspec.field(default=None, name="lineage")
     omitted: Count = 0
+    streamed: bool = False  # its client gets keep-alives, so it may wait longer for cache room
     # In the prompt's order. If the answer is "forgotten" and names some, the gateway sends their files too.
     images: Annotated[tuple[PromptImage, ...], msgspec.Meta(max_length=MAX_IMAGES)] = ()
 
@@ -232,7 +235,8 @@ class Rpc(Message, frozen=True, tag="call"):
     flush_cache            whether it was possible
     label_in_use(owner, label, group)    whether a request of another group has the owner's label
     abort(owner, label)    how many requests ended; without `label`, all of the owner's do
-    states                 by wire id, what each request waits for if it has no token yet: "queued", "prefill"
+    states                 by wire id, what each request waits for before its first token:
+                           "cache", "queued" or "prefill"
     engine_metrics         the engine's own Prometheus metrics, each a `Family` of `engine_metrics.py`
     CACHE_QUERY(hashes)    a `RankReport` for each rank, given a prompt's `PrefixHashes`
     """
@@ -284,6 +288,8 @@ class Load(Message, frozen=True):
     queued: dict[str, tuple[int, int]] = {}  # by owner: requests, and their prompt tokens
     stats: EngineStats = EngineStats()
     backlog_tokens: Count | None = None  # yet to be prefilled, on all ranks; None from an older scheduler
+    # Those that wait for cache room, which `queued` leaves out. None unless cache admission is holding.
+    held_requests: Count | None = None
 
     @property
     def queued_requests(self) -> int:
