@@ -6,7 +6,7 @@ from tokenizers import Tokenizer
 from scheduler_bridge.engines.sim.cache import BlockCache
 from scheduler_bridge.engines.sim.replies import Replies
 from scheduler_bridge.errors import StartupError
-from tests.bridge.rig import prompt, smol
+from tests.bridge.rig import ask, prompt, smol
 
 CLEAN = '{"text": "one\u2028é"}\n{"text": "two words"}\n'
 
@@ -71,3 +71,11 @@ def test_the_simulated_cache_is_bounded_and_salted():
     assert [cache.visit(ids, None) for ids in (a, a, b, a)] == [0, 4096, 0, 2048]
     assert cache.visit(a, "salt") == 0
     assert cache.used_tokens <= 6144
+
+
+async def test_a_reply_is_cached_with_its_prompt(rig):
+    fleet = await rig.fleet(rig.start())
+    first = await ask(fleet, prompt(0, 64), max_tokens=65)
+    replayed = await ask(fleet, prompt(1, 20, after=[*prompt(0, 64), *first.ids]))
+    respelled = await ask(fleet, prompt(2, 20, after=[*prompt(0, 64), *first.ids[:40]]))
+    assert (replayed.cached, respelled.cached) == (128, 96)

@@ -34,6 +34,11 @@ def _tokens_in(blocks: int) -> int:
     return narrow * BLOCK_TOKENS + (blocks - narrow) * WIDE_BLOCK_TOKENS
 
 
+def _blocks_in(tokens: int) -> int:
+    narrow = min(tokens, WIDE_BLOCK_TOKENS)
+    return narrow // BLOCK_TOKENS + (tokens - narrow) // WIDE_BLOCK_TOKENS
+
+
 class BlockCache:
     """Counts the tokens that a real prefix cache would find, and evicts the least recently used."""
 
@@ -57,6 +62,11 @@ class BlockCache:
         while self.used_tokens > self.capacity_tokens:
             self.used_tokens -= self._blocks.popitem(last=False)[1]
         return _tokens_in(hits)
+
+    def add_reply(self, prompt: Ids, reply: list[int], salt: str | None) -> None:
+        """Cache a reply after its prompt, all but its last id, which no step has read."""
+        if _blocks_in(len(prompt) + len(reply) - 1) > _blocks_in(len(prompt) - 1):
+            self.visit(np.concatenate([prompt, np.array(reply, prompt.dtype)]), salt)
 
     def clear(self) -> None:
         self._blocks.clear()

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from scheduler_bridge.engines.interface import Cancel, Channel, Flush, Start, Stop
 from scheduler_bridge.engines.sim.cache import BlockCache
@@ -31,11 +31,13 @@ DEFAULT_CHUNK_TOKENS = 8192
 @dataclass(slots=True)
 class _Request:
     sampling: Sampling
+    ids: Ids
+    cache_salt: str | None
     reply: Iterator[int]
     cached_tokens: int
     to_prefill: int
     prompt_logprobs: list[Logprobs]  # until the first output takes them
-    generated: int = 0
+    generated: list[int] = field(default_factory=list)
 
 
 class Sim:
@@ -78,8 +80,8 @@ class Sim:
                             channel.send([Output(request.id, finish="error", error=error, invalid=True)])
                         else:
                             self._start(request, ids)
-                    case Cancel(request_id):
-                        self._requests.pop(request_id, None)
+                    case Cancel(request_id) if request_id in self._requests:
+                        self._end(request_id)
                     case Flush(done):
                         self._cache.clear()
                         done.set_result(True)
@@ -110,7 +112,13 @@ class Sim:
         reply = self._replies.reply_to(ids, request.resumed)
         if request.sampling.logit_bias:
             reply = self._replies.without_forbidden(reply, request.sampling.logit_bias)
-        self._requests[request.id] = _Request(sampling, reply, cached, len(ids) - cached, scores)
+        self._requests[request.id] = _Request(
+            sampling, ids, request.cache_salt, reply, cached, len(ids) - cached, scores
+        )
+
+    def _end(self, request_id: str) -> None:
+        request = self._requests.pop(request_id)
+        self._cache.add_reply(request.ids, request.generated, request.cache_salt)
 
     def _prefill(self) -> float:
         """Advance the oldest prompts by one chunk, and return what that costs in seconds."""
@@ -129,16 +137,17 @@ class Sim:
             del self._requests[request_id]
             return Output(request_id, [], "length", request.cached_tokens, prompt_logprobs=scores)
         token, request.prompt_logprobs = next(request.reply), []
-        request.generated += 1
+        request.generated.append(token)
+        generated = len(request.generated)
         stops = token in sampling.stop_ids or (token in self._eos_ids and not sampling.ignore_eos)
         finish: Finish | None = None
-        if stops and request.generated > sampling.min_tokens:
+        if stops and generated > sampling.min_tokens:
             finish = "stop"
-        elif request.generated == sampling.max_tokens:
+        elif generated == sampling.max_tokens:
             finish = "length"
         if finish:
-            del self._requests[request_id]
-        cached = request.cached_tokens if request.generated == 1 else None
+            self._end(request_id)
+        cached = request.cached_tokens if generated == 1 else None
         logprobs = [] if sampling.top_logprobs is None else [self._logprobs(token, sampling)]
         return Output(request_id, [token], finish, cached, logprobs, prompt_logprobs=scores)
 
