@@ -77,3 +77,17 @@ def test_agent_uses_a_context_of_a_million_tokens(agent, workspace):
     assert len(turns) == len(steps) + 1
     assert turns[-1]["prompt_tokens"] > 900_000
     assert "The work is done." in workspace.output()
+
+
+@only(CODEX)
+def test_codexs_summary_holds_no_call_though_the_model_would_write_one(agent, workspace):
+    (workspace.work / "dense").write_text(DENSE)
+    summary = calls(agent, "touch wrong.txt").replace("Running it.", "Two files were read.")
+    replies = [calls(agent, "cat dense", "cat dense"), summary, DONE]
+    with gateway(workspace, *engine_flags(workspace, replies)) as server:
+        assert workspace.run("Read them.", "-c", "model_auto_compact_token_limit=12000") == 0
+        _, compaction, last = requests(server)
+    assert "Running it." in compaction["prompt"] and "Running it." not in last["prompt"]
+    kept = last["prompt"].partition("Two files were read.")[2]
+    assert "touch wrong.txt" in kept and "DSML" not in kept
+    assert not (workspace.work / "wrong.txt").exists()
