@@ -10,6 +10,7 @@ from gateway.generation.generation import Generation, GenerationRequest
 from gateway.generation.limits import TokenLimits
 from gateway.generation.policy import TurnPolicy
 from gateway.history.cache import HistoryCache
+from gateway.images.fates import ImageChecker
 from gateway.preprocess.preprocessor import Preprocessor
 from gateway.prompt.template import load_template
 from gateway.reply.vocabulary import Vocabulary
@@ -18,6 +19,7 @@ from gateway.tokens.encoder import Encoder
 from gateway.tokens.shadow import Shadow
 from scheduler_bridge import model_files
 from scheduler_bridge.client.fleet import Fleet
+from scheduler_bridge.images.vision import read_vision
 
 
 class Model:
@@ -46,7 +48,9 @@ class Model:
             messages_thinking=bool(settings.default_thinking),
         )
         history = HistoryCache(settings.max_history_bytes)
-        self.preprocessor = Preprocessor(self.template, defaults, self.encoder, history, shadow)
+        vision = read_vision(files) if self.template.name == "v41" else None
+        images = vision and ImageChecker(vision, lambda: self.fleet.max_images)
+        self.preprocessor = Preprocessor(self.template, defaults, self.encoder, history, shadow, images)
 
     def new_generation(self, key: Key, requests: Sequence[GenerationRequest]) -> Generation:
         """Raises if the requests are past the model's limits."""

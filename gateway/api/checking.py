@@ -55,5 +55,6 @@ async def check(model: Model, exchange: Exchange, prompt: TokenizedPrompt[R]) ->
         priority=request.priority,
         cache_salt=request.cache_salt,
         buffer_number=prompt.buffer_number,
+        images=prompt.images,
     )
     return model.new_generation(exchange.key, [asked])

@@ -18,6 +18,7 @@ from gateway.preprocess.tokenize import TokenizedPrompt, tokenize
 from gateway.services import Services
 from gateway.threads import by_size
 from gateway.tokens.segments import Segments
+from scheduler_bridge.images.stand_ins import as_model_ids
 from scheduler_bridge.protocol import Ids
 
 
@@ -60,7 +61,10 @@ async def prompt_ids(model: Model, exchange: Exchange, kind: type[R]) -> Ids:
     lookup = resume(preprocessor, kind, exchange.body, exchange.key.name)
     parsed = await parse(preprocessor, kind, exchange.body, lookup)
     rendering = render(preprocessor, parsed)
-    return (await tokenize(preprocessor, rendering, exchange.record, limit, exchange.key.name)).ids
+    prompt = await tokenize(preprocessor, rendering, exchange.record, limit, exchange.key.name)
+    if prompt.images and preprocessor.images:
+        return as_model_ids(prompt.ids, preprocessor.images.vision.token_id)
+    return prompt.ids
 
 
 async def prompt_text(model: Model, exchange: Exchange, kind: type[R]) -> str:

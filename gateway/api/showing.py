@@ -7,13 +7,10 @@ from gateway.http.exchange import BufferedResponse, Exchange, Response, to_json
 from gateway.model import Model
 from gateway.services import Services
 from gateway.threads import by_size
-from scheduler_bridge.images.stand_ins import as_model_ids
 
 
 async def show_prompt(kind: type[R], services: Services, model: Model, exchange: Exchange) -> Response:
     ids, text = await prompt_ids(model, exchange, kind), await prompt_text(model, exchange, kind)
-    if images := model.preprocessor.images:
-        ids = as_model_ids(ids, images.vision.token_id)
     return BufferedResponse(
         await by_size(len(text), lambda: to_json({"prompt": text, "token_ids": ids_json(ids)}))
     )

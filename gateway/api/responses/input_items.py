@@ -12,6 +12,7 @@ from gateway.api.responses.ids import item_address
 from gateway.api.responses.options import RefersToStored
 from gateway.api.responses.reasoning import from_encrypted_content
 from gateway.api.responses.tools import TOOL_SEARCH, ToolList, search_result
+from gateway.conversation.images import ImageReader, ReadImage
 from gateway.conversation.parts import (
     NULL,
     ContentPart,
@@ -122,13 +123,13 @@ class AssistantItems:
     texts: list[str] = field(default_factory=list)
     calls: list[ToolCall] = field(default_factory=list)
 
-    def add(self, item: Item, unknown: UnknownTypes) -> None:
+    def add(self, item: Item, unknown: UnknownTypes, image: ReadImage) -> None:
         if item.type == "reasoning":
             self.reasoning.append(_reasoning(item, unknown))
         elif item.type in CALLS:
             self.calls.append(_call(item))
         else:
-            self.texts.append(join_parts(item.content, unknown))
+            self.texts.append(join_parts(item.content, unknown, image=image))
 
     def turn(self) -> Assistant:
         return Assistant(
@@ -137,7 +138,7 @@ class AssistantItems:
 
 
 def read_turns(
-    items: Iterable[tuple[int, Item]], unknown: UnknownTypes, leading: int
+    items: Iterable[tuple[int, Item]], unknown: UnknownTypes, images: ImageReader, leading: int
 ) -> Iterator[tuple[int, Turn]]:
     """The first `leading` items only add to the setup."""
     group, origin = None, 0
@@ -150,9 +151,9 @@ def read_turns(
                 group = None
             if group is None:
                 group, origin = AssistantItems(), index
-            group.add(item, unknown)
+            group.add(item, unknown, images.omit)
         elif index >= leading:
-            for turn in _input_turns(item, index, unknown):
+            for turn in _input_turns(item, index, unknown, images.show):
                 if group:
                     yield origin, group.turn()
                     group = None
@@ -181,21 +182,24 @@ def _call(item: Item) -> ToolCall:
     return ToolCall(call_id, (item.type or "").removesuffix("_call"), read_arguments(next(given, NULL)))
 
 
-def _input_turns(item: Item, index: int, unknown: UnknownTypes) -> tuple[Turn, ...]:
+def _input_turns(item: Item, index: int, unknown: UnknownTypes, image: ReadImage) -> tuple[Turn, ...]:
     """The turns of an item that is not the assistant's."""
+    if item.type == "computer_call_output":
+        screenshot = item.output if isinstance(item.output, dict) else {}
+        text = image(screenshot.get("image_url", NULL), screenshot.get("detail", NULL))
+        return (ToolResult(item.call_id or "", text),)
     if item.type in RESULTS:
-        output = [ContentPart("input_image")] if item.type == "computer_call_output" else item.output
-        return (ToolResult(item.call_id or "", output_text(output, unknown)),)
+        return (ToolResult(item.call_id or "", output_text(item.output, unknown, image)),)
     match item.type:
         case None | "item_reference" if item.is_reference():
             raise RefersToStored
         case None | "message":
             if item.role is None:
                 raise InvalidRequest(f"input[{index}].role: a message needs a role")
-            text = join_parts(item.content, unknown)
+            text = join_parts(item.content, unknown, image=image)
             return (User(text),) if item.role == "user" else instruction(item.role, text)
         case "agent_message":  # Codex's task for a subagent, or that agent's answer
-            return (User(join_parts(item.content, unknown)),)
+            return (User(join_parts(item.content, unknown, image=image)),)
         case "additional_tools" | "tool_search_output" if item.execution != "server":
             found = ToolList(unknown)
             found.add(item.tools, f"input[{index}].tools")
