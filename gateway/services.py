@@ -13,6 +13,7 @@ from gateway.observe.logs import RequestLog
 from gateway.observe.metrics import Metrics
 from gateway.served_models import ServedModels
 from gateway.settings.fields import GatewaySettings
+from gateway.settings.scheduler_lists import SchedulerLists
 from gateway.state.folder import StateFolder
 from gateway.state.responses import SWEEP_S, open_store
 from gateway.tokens.shadow import Shadow
@@ -21,7 +22,7 @@ from scheduler_bridge.background import repeat, running
 from scheduler_bridge.errors import StartupError
 
 TICK_S = 0.1
-KEYS_RELOAD_S = 1.0
+KEYS_RELOAD_S = LISTS_RELOAD_S = 1.0
 FIRST_LINK_PATIENCE_S = 0.5
 
 
@@ -43,6 +44,7 @@ class Services:
         shadow = Shadow(settings.shadow_check_rate, self.metrics.count_shadow_check)
         self.models = ServedModels(settings, shadow)
         self.metrics.watch({model.name: model.fleet for model in self.models})
+        self._lists = settings.config_file and SchedulerLists(settings, settings.config_file)
 
         self.started_at = int(time.time())
         self.draining = False
@@ -54,6 +56,7 @@ class Services:
             *(model.fleet.run() for model in self.models),
             repeat("updating the metrics", self._watch_loop, 0),
             repeat("reloading the key file", self._reload_keys, KEYS_RELOAD_S),
+            repeat("reloading the lists of schedulers", self._reload_lists, LISTS_RELOAD_S),
             repeat("writing usage", self.ledger.sync, SYNC_S),
             repeat("sharing live requests", self.live.tick, SHARE_S),
         ]
@@ -91,6 +94,11 @@ class Services:
         self.metrics.loop_lag.observe(max(0.0, time.monotonic() - due))
         self.metrics.flush()
         self.update_gauges()
+
+    async def _reload_lists(self) -> None:
+        if self._lists:
+            for name, addresses in (await asyncio.to_thread(self._lists.read)).items():
+                self.models.named(name).fleet.set_addresses(addresses)
 
     async def _reload_keys(self) -> None:
         if self.settings.api_keys_file:

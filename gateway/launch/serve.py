@@ -1,17 +1,19 @@
 """`forebay serve`: take the port, start the scheduler and the workers, and stop them in order."""
 
+import errno
 import os
 import signal
 import socket
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 
 from msgspec.structs import replace
 from prometheus_client.multiprocess import mark_process_dead
 
+from gateway.launch import handover
 from gateway.launch.children import Child, exit_on_signals
 from gateway.launch.folder import temporary_folder
 from gateway.launch.scheduler import run_scheduler
@@ -54,7 +56,12 @@ def run(settings: GatewaySettings) -> None:
             work = partial(run_worker, settings, listener, folder)
             forget = partial(mark_process_dead, path=metrics)
             workers = [Child("gateway worker", work, folder, fail, forget) for _ in range(settings.workers)]
-            _start(stack, workers, settings.drain_timeout_s + EXIT_PATIENCE_S)
+            if settings.reuse_port:
+                patience_s = handover.longest_handover_s(settings.drain_timeout_s) + EXIT_PATIENCE_S
+                _start(stack, workers, patience_s, on_terminated=listener.close)
+                stack.callback(handover.ignore_new_connections, listener)  # before they are stopped
+            else:
+                _start(stack, workers, settings.drain_timeout_s + EXIT_PATIENCE_S)
             while True:
                 time.sleep(60)  # until a signal
     finally:
@@ -62,10 +69,16 @@ def run(settings: GatewaySettings) -> None:
             raise failures[0]
 
 
-def _start(stack: ExitStack, children: Sequence[Child], patience_s: float) -> None:
+def _start(
+    stack: ExitStack,
+    children: Sequence[Child],
+    patience_s: float,
+    on_terminated: Callable[[], None] = lambda: None,
+) -> None:
     def stop() -> None:
         for child in children:
             child.terminate()
+        on_terminated()
         deadline = time.monotonic() + patience_s
         try:
             for child in children:
@@ -92,15 +105,19 @@ def _listen(settings: GatewaySettings) -> socket.socket:
         raise StartupError(
             f"--host {host} is not loopback: set --api-key, --api-keys-file or --allow-open-access"
         )
+    if settings.reuse_port and sys.platform != "linux":
+        raise StartupError("--reuse-port needs Linux: other systems do not share a port's connections out")
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = (handover.bind if settings.reuse_port else socket.create_server)(
+            (host, port), family=family
         )
     except OSError as error:
         reason = str(error.strerror).partition(" (")[0]
-        raise StartupError(
-            f"cannot listen on {host}:{port} ({reason}); choose another --port or --host"
-        ) from error
+        advice = "choose another --port or --host"
+        if settings.reuse_port and error.errno == errno.EADDRINUSE:
+            advice = "a port is shared only with a gateway that the same user started with --reuse-port"
+        raise StartupError(f"cannot listen on {host}:{port} ({reason}); {advice}") from error
     if sys.platform == "linux":
         # Connections inherit this: the kernel closes one whose client has stopped reading.
         listener.setsockopt(

@@ -65,6 +65,9 @@ class GatewaySettings(SchedulerSettings, frozen=True, kw_only=True):
     port: Annotated[int, Meta(ge=0, le=65535, description="The port to listen on; 0 picks a free one.")] = (
         8000
     )
+    reuse_port: Annotated[
+        bool, Meta(description="Let a successor listen on the same port, to change without an outage.")
+    ] = False
     workers: Annotated[int, Meta(ge=1, le=256, description="Gateway processes.")] = 1
     ssl_certfile: Annotated[Path | None, Meta(description="A PEM certificate chain, to serve HTTPS.")] = None
     ssl_keyfile: Annotated[Path | None, Meta(description="The certificate's private key.")] = None

@@ -27,8 +27,12 @@ SUBCLASSES = pytest.mark.parametrize("ours", [guarded_protocol(1), _Server], ids
 @pytest.fixture
 async def plain():
     """uvicorn's own objects after one request, by the names that our code gives them."""
-    config = uvicorn.Config(PlainTextResponse("ok"), log_config=None, access_log=False, ws="none")
+    config = uvicorn.Config(
+        PlainTextResponse("ok"), log_config=None, access_log=False, ws="none", lifespan="off"
+    )
     server = uvicorn.Server(config)
+    server.should_exit = True
+    await server.serve([])  # it sets some attributes only as it starts
     connection = HttpToolsProtocol(config, server.server_state, {})
     connection.connection_made(Mock(asyncio.Transport, get_extra_info={}.get, is_closing=lambda: False))
     connection.data_received(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n")
