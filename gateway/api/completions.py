@@ -175,7 +175,7 @@ class CompletionWriter(ChunkWriter):
         # Evaluation harnesses ask for one new token and cut off the last entry. So after an echo, the id that
         # ended the reply has an entry too, although it is not text.
         end = len(choice.ids) if self._is_echo and choice.finish else choice.text_ids
-        scores += choice.logprobs[sent:end]
+        scores += choice.take_logprobs(sent, end)
         for token in choice.ids[sent:end]:
             tokens.append(self._token(token))
             offsets.append(offset)

@@ -8,6 +8,7 @@ from gateway.reply.reader import Reader
 from scheduler_bridge.protocol import Finish, Ids, Logprobs, Output, Submit
 
 NEVER = 2**62
+_TAKEN = Logprobs(0.0)
 
 
 class Choice:
@@ -65,6 +66,12 @@ class Choice:
                 self.cached_tokens = min(output.cached_tokens, len(self.prompt_ids))
         self.ids += new_ids
         return self._read(new_ids, outputs[-1].finish)
+
+    def take_logprobs(self, start: int, end: int | None) -> list[Logprobs]:
+        """For a writer, which gets each position once. With 20 alternatives, a position takes 3 kB."""
+        taken = self.logprobs[start:end]
+        self.logprobs[start:end] = [_TAKEN] * len(taken)
+        return taken
 
     def _read(self, new_ids: list[int], finish: Finish | None) -> list[Event]:
         last = [new_ids.pop()] if finish == "stop" and new_ids else []

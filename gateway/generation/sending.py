@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Protocol
 
-from gateway.errors import RequestError
+from gateway.errors import InvalidRequest, RequestError
 from gateway.generation.choice import Choice
 from gateway.generation.generation import Generation
 from gateway.http.direct import Direct
@@ -21,7 +21,9 @@ _STREAM_HEADERS = (
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 )
-MAX_UNREAD_TOKENS = 65_536  # how far a slow client may fall behind
+MAX_UNREAD_STEPS = 65_536  # how far a slow client may fall behind
+LOGPROBS_PER_STEP = 4  # that take as much memory as a step without any
+MAX_KEPT_LOGPROBS = 2**24  # for a response that is not streamed: about 2 GB
 BYTES_PER_TOKEN, BYTES_PER_LOGPROB = 8, 1024  # roughly, to choose where a whole reply is written
 
 
@@ -72,10 +74,17 @@ class GeneratedResponse:
                 self._timer.cancel()
 
     async def _send_whole(self, exchange: Exchange) -> None:
-        generation = self._generation
+        generation, kept = self._generation, 0
         while generation.unfinished:
             await generation.change()
             for choice in generation.take_changed():
+                if (
+                    choice.unread[0].logprobs
+                    and (kept := kept + _unread_logprobs(choice)) > MAX_KEPT_LOGPROBS
+                ):
+                    raise InvalidRequest(
+                        f"logprobs: the response would hold more than {MAX_KEPT_LOGPROBS}; stream it"
+                    )
                 choice.events += choice.read()
                 if choice.finish:
                     generation.finished(choice)
@@ -165,10 +174,19 @@ class GeneratedResponse:
         self._quiet_ticks += 1
         if self._is_sending and (
             (self._quiet_ticks - 1) * self._tick_s >= self._settings.client_timeout_s
-            or sum(len(choice.unread) for choice in self._generation.choices) > MAX_UNREAD_TOKENS
+            or sum(map(_unread_steps, self._generation.choices)) > MAX_UNREAD_STEPS
         ):
             exchange.abandon()
             return
         if self._quiet_ticks > 1:
             self._generation.wake()
         self._schedule_tick(exchange)
+
+
+def _unread_logprobs(choice: Choice) -> int:
+    positions = (each for output in choice.unread for each in output.logprobs)
+    return sum(1 + len(each.top) + len(each.requested) for each in positions)
+
+
+def _unread_steps(choice: Choice) -> int:
+    return len(choice.unread) + _unread_logprobs(choice) // LOGPROBS_PER_STEP

@@ -119,7 +119,8 @@ class ChatWriter(ChunkWriter):
         """For the tokens read since the last call."""
         new = slice(self._logprobs_sent[choice.index], choice.text_ids)
         self._logprobs_sent[choice.index] = choice.text_ids
-        content = [self._position(*each) for each in zip(choice.ids[new], choice.logprobs[new], strict=False)]
+        scores = choice.take_logprobs(new.start, new.stop)
+        content = [self._position(*each) for each in zip(choice.ids[new], scores, strict=False)]
         return {"content": content, "refusal": None}
 
     def _position(self, token: int, scores: Logprobs) -> Raw:

@@ -98,8 +98,8 @@ class GenerateWriter:
         chosen = written["output_token_logprobs"]
         top = written["output_top_logprobs"] if sampling.top_logprobs else None
         requested = written["output_token_ids_logprobs"] if sampling.logprob_ids else None
-        new = slice(len(chosen), None)
-        for token, scores in zip(choice.ids[new], choice.logprobs[new], strict=False):
+        start = len(chosen)
+        for token, scores in zip(choice.ids[start:], choice.take_logprobs(start, None), strict=False):
             chosen.append(to_json(self._scored([(token, scores.chosen)])[0]))
             if top is not None:
                 top.append(to_json(self._scored(scores.top)))
