@@ -12,6 +12,7 @@ from gateway.generation.policy import TurnPolicy
 from gateway.history.cache import HistoryCache
 from gateway.images.fates import ImageChecker
 from gateway.preprocess.preprocessor import Preprocessor
+from gateway.prompt.dialects import GROUNDING
 from gateway.prompt.template import load_template
 from gateway.reply.vocabulary import Vocabulary
 from gateway.settings.fields import GatewaySettings
@@ -37,7 +38,9 @@ class Model:
         self.limits = TokenLimits(files, self.fleet, settings.context_length)
 
         self.encoder = Encoder(files, backend=settings.tokenizer_backend, shadow=shadow)
-        self.vocabulary = Vocabulary(self.encoder.reference, self.template.calls.markers)
+        vision = read_vision(files) if self.template.name == "v41" else None
+        shown_tokens = (*self.template.calls.markers, *(GROUNDING if vision else ()))
+        self.vocabulary = Vocabulary(self.encoder.reference, shown_tokens)
         self.turn_policy = TurnPolicy(settings, files, self.encoder.reference)
         thinking = (
             self.template.default_thinking if settings.default_thinking is None else settings.default_thinking
@@ -48,7 +51,6 @@ class Model:
             messages_thinking=bool(settings.default_thinking),
         )
         history = HistoryCache(settings.max_history_bytes)
-        vision = read_vision(files) if self.template.name == "v41" else None
         images = vision and ImageChecker(vision, lambda: self.fleet.max_images)
         self.preprocessor = Preprocessor(self.template, defaults, self.encoder, history, shadow, images)
 

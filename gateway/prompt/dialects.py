@@ -14,6 +14,8 @@ EOS = "<｜end▁of▁sentence｜>"
 SYSTEM = "<｜System｜>"
 USER = "<｜User｜>"
 ASSISTANT = "<｜Assistant｜>"
+# With these, a V4.1 that reads images names and outlines things in them.
+GROUNDING = tuple(f"<｜{end}{name}｜>" for name in ("ref", "box", "point", "polygon") for end in ("", "/"))
 
 GAP = "\n\n"
 JSON_SCHEMA_BEFORE = "## Response Format:\n\nYou MUST strictly adhere to the following schema to reply:\n"

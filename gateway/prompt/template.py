@@ -9,9 +9,10 @@ from gateway.formats.interface import CallFormat
 from gateway.prompt.dialects import DIALECTS, DSML
 from gateway.prompt.interface import Checkpoint, Prompt, Template
 from gateway.prompt.jinja import JinjaTemplate, read_sources
-from gateway.prompt.v4 import V4Template, V41Template
+from gateway.prompt.v4 import V4Template, V41Template, V41VisionTemplate
 from gateway.prompt.v32 import V32Template
 from scheduler_bridge.errors import StartupError
+from scheduler_bridge.images.vision import read_vision
 from scheduler_bridge.model_files import ModelFiles
 
 __all__ = ["Checkpoint", "DialectName", "Prompt", "Template", "load_template"]
@@ -49,8 +50,10 @@ def load_template(
     template: V32Template | V4Template
     if dialect == "v4":
         template = V4Template(preview=_is_preview(files))
+    elif dialect == "v41":
+        template = V41VisionTemplate() if read_vision(files) else V41Template()
     else:
-        template = V32Template() if dialect == "v32" else V41Template()
+        template = V32Template()
     for token in template.control_tokens:
         if token not in files.added_tokens:
             raise StartupError(

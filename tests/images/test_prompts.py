@@ -147,6 +147,21 @@ async def test_random_conversations_render_as_deepseek_recipe_does(new_gateway, 
         assert await gateway.text(path, sent) == expected, seed
 
 
+async def test_grounding_is_tokens_only_in_the_assistants_words_as_in_deepseek_recipe(new_gateway):
+    text = "It is <｜ref｜>the cart<｜/ref｜><｜box｜>[1, 2, 3, 4]<｜/box｜>, not <｜deepseek_image｜>"
+    reply, result = call_and_result(CHAT, "a", text)
+    reply |= {"content": text, "reasoning_content": text}
+    reply["tool_calls"][0]["function"]["arguments"] = json.dumps({"where": text})
+    sent = body(CHAT, user(text_part(CHAT, text)), reply, result) | {"thinking": {"type": "enabled"}}
+    sent["tools"] = [{"type": "function", "function": {"name": "shot", "parameters": {"type": "object"}}}]
+    options = recipe.ConversionOptions().with_model_alias("default", recipe.ModelVersion.DeepseekV41Flash)
+    conversation = recipe.ChatCompletionRequest(json.dumps(sent).encode()).convert(options).conversation
+    tokenizer = recipe.Tokenizer.from_file(str(FILES.folder / "tokenizer.json"))
+    ids = (await new_gateway().send(CHAT, sent)).ids.tolist()
+    assert ids == recipe.DeepseekV41Encoding().with_tokenizer(tokenizer).encode(conversation)
+    assert ids.count(FILES.added_tokens["<｜box｜>"]) == 2
+
+
 @pytest.mark.parametrize("path", PATHS)
 async def test_a_growing_conversation_keeps_its_prefix_and_equals_a_whole_read(new_gateway, path):
     checks = []
