@@ -2,7 +2,6 @@
 
 from functools import partial
 
-from gateway.api.responses import codex
 from gateway.generation.generation import Generation, GenerationRequest
 from gateway.generation.policy import strict_grammars
 from gateway.history.reading import R
@@ -15,7 +14,9 @@ from gateway.threads import by_size
 from scheduler_bridge.protocol import Constraint
 
 
-async def check(model: Model, exchange: Exchange, prompt: TokenizedPrompt[R]) -> Generation:
+async def check(
+    model: Model, exchange: Exchange, prompt: TokenizedPrompt[R], *, forbids_calls: bool
+) -> Generation:
     """Settles the sampling, the grammar, and how the reply will be read. Raises for what cannot be served."""
     template, setup, request = model.template, prompt.setup, prompt.request
     policy, fields = model.turn_policy, request.sampling()
@@ -25,9 +26,8 @@ async def check(model: Model, exchange: Exchange, prompt: TokenizedPrompt[R]) ->
         constraint = await by_size(len(exchange.body), partial(template.constraint, setup))
     preferred: list[Constraint] = []
     forbidden_id = None
-    if b"x-codex-turn-metadata" in exchange.headers and codex.request_kind(exchange) == "compaction":
-        # After a history full of calls a model may write one more, and Codex would keep that as its summary.
-        forbidden_id = None if constraint else model.vocabulary.mark_ids[DSML]
+    if forbids_calls and not constraint:
+        forbidden_id = model.vocabulary.mark_ids[DSML]
     # A grammar describes a reply from its start, so it cannot hold a continued message.
     elif policy.holds_calls(setup, fields, model.fleet.info) and not continue_final:
         preferred = await by_size(len(exchange.body), partial(strict_grammars, template, setup))

@@ -29,6 +29,7 @@ async def generate(
     kind: type[R],
     *,
     max_prompt_tokens: int | None = None,
+    forbids_calls: bool = False,
 ) -> tuple[TokenizedPrompt[R], Generation]:
     """Returns once a scheduler has accepted the request. `kind` is the API's type of request."""
     body, record = exchange.body, exchange.record
@@ -42,7 +43,7 @@ async def generate(
     prompt = await tokenize(preprocessor, rendering, record, limit, exchange.key.name)
     if lookup:  # caching is deferred, so that it overlaps the wait for the scheduler
         exchange.defer(partial(remember, preprocessor, prompt, record))
-    generation = await check(model, exchange, prompt)
+    generation = await check(model, exchange, prompt, forbids_calls=forbids_calls)
     await submit(services, exchange, generation)
     if prompt.cached and len(generation.choices) == 1:
         exchange.at_end(partial(_remember_reply, preprocessor.history, prompt.cached, generation.choices[0]))

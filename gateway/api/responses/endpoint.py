@@ -26,10 +26,12 @@ async def responses(services: Services, model: Model, exchange: Exchange) -> Res
 
 async def _respond(services: Services, model: Model, exchange: Exchange, previous_id: str | None) -> Response:
     kind = codex.request_kind(exchange)
-    limit = codex.max_tokens_to_summarize(model.limits) if kind == "compaction" else None
+    summarizes = kind == "compaction"
+    limit = codex.max_tokens_to_summarize(model.limits) if summarizes else None
     try:
+        # After a history full of calls, a model may write one more in place of the summary.
         prompt, generation = await generate(
-            services, model, exchange, ResponsesRequest, max_prompt_tokens=limit
+            services, model, exchange, ResponsesRequest, max_prompt_tokens=limit, forbids_calls=summarizes
         )
     except PromptTooLong as error:
         # A request to compact that is itself too long needs the 400: Codex drops an item and tries again.
