@@ -1,12 +1,17 @@
 """The real agents before a gateway that is slow, is full, or loses its scheduler."""
 
+import time
+
 import httpx
+import pytest
 
 from loadtest.servers import scheduler, wait_until
 from loadtest.v4_folder import v4_folder
-from tests.agents.rig import DONE, HEADERS, KEY, calls, engine_flags, gateway, requests
+from tests.agents.agents import CLAUDE
+from tests.agents.rig import DONE, HEADERS, KEY, calls, engine_flags, gateway, only, requests
 
 IDLE_LIMIT_MS = 10_000
+ENDLESS = {"prompt": "Hi", "max_tokens": 100_000, "ignore_eos": True, "stream": True}
 SLOW = ["--sim-prefill-tokens-per-s", 450, "--chunked-prefill-size", 64]  # 16 to 27 s for a first prompt
 
 
@@ -26,13 +31,29 @@ def test_without_keep_alives_the_agent_hangs_up_on_the_same_prefill(agent, works
             assert wait_until(lambda: requests(server), 180)[0]["finish"] == "disconnect"
 
 
+@only(CLAUDE)
+@pytest.mark.timeout(1200)
+def test_claude_waits_past_its_own_limit_of_ten_minutes(workspace):
+    one_place = ["--max-running-requests", 1, "--sim-token-ms", 500]
+    with (
+        gateway(workspace, *engine_flags(workspace, [DONE]), *one_place) as server,
+        httpx.stream("POST", f"{server.url}/v1/completions", json=ENDLESS, headers=HEADERS) as occupant,
+        workspace.start("Say it.") as process,
+    ):
+        wait_until(lambda: server.metric("forebay_context_tokens_count", KEY) >= 2, 180)
+        time.sleep(630)
+        occupant.close()
+        assert process.wait() == 0
+        (turn,) = requests(server)
+    assert (turn["finish"], turn["first_token_ms"] > 630_000) == ("stop", True)
+
+
 def test_agent_tries_again_after_a_503(agent, workspace):
     flags = engine_flags(workspace, ["The only place is mine.", calls(agent, "echo one > first.txt"), DONE])
     one_place = ["--max-running-requests", 1, "--max-queued-requests", 0, "--sim-token-ms", 5]
-    endless = {"prompt": "Hi", "max_tokens": 100_000, "ignore_eos": True, "stream": True}
     with (
         gateway(workspace, *flags, *one_place) as server,
-        httpx.stream("POST", f"{server.url}/v1/completions", json=endless, headers=HEADERS) as occupant,
+        httpx.stream("POST", f"{server.url}/v1/completions", json=ENDLESS, headers=HEADERS) as occupant,
         workspace.start("Write the file.") as process,
     ):
         wait_until(lambda: len(requests(server)) >= 2, 180)

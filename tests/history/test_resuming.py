@@ -107,6 +107,8 @@ async def test_appended_edited_truncated_forked_and_interleaved_histories(encode
 def known_conversations():
     for case in [*GOLDEN, *cases("clients.jsonl")]:
         path = case["path"].removesuffix("/render")
+        if "previous_response_id" in case["body"]:
+            continue  # its endpoint fills the history in first
         if path in KINDS and isinstance(case["body"].get(KINDS[path].items_field), list):
             yield pytest.param(case.get("dialect", "v41"), path, case["body"], id=case["id"])
 
