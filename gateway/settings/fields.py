@@ -140,7 +140,7 @@ class GatewaySettings(SchedulerSettings, frozen=True, kw_only=True):
         float, Meta(ge=0, description="How long a response is stored; 0 turns storing off.")
     ] = 7 * 86400.0
     max_body_bytes: Annotated[int, Meta(ge=1, description="A request body's size, once expanded.")] = (
-        32 * 2**20
+        48 * 2**20
     )
     client_timeout_s: Annotated[
         float,

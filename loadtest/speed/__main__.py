@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from loadtest.speed import chart, deployed, growth, pressure, prompts, versus
+from loadtest.speed import chart, deployed, growth, images, pressure, prompts, versus
 from loadtest.speed.rows import Row
 
 AGAINST_THE_PEER = [
@@ -23,6 +23,7 @@ AGAINST_OURSELVES = [
     prompts.tokenizing,
     prompts.apis,
     prompts.conversations,
+    images.screenshots,
     pressure.bystanders,
     pressure.overload,
     growth.growth,
