@@ -135,5 +135,6 @@ def as_responses(chat: Json) -> Json:
         "tools": [{"type": "function", **tool["function"]} for tool in chat["tools"]],
         "max_output_tokens": 1,
         "stream": True,
+        "store": False,
         "client_metadata": {"turn_id": str(len(items))},
     }

@@ -153,6 +153,27 @@ def test_references_in_a_long_history_resume_too(server):
     assert prompt(server, input=history) == prompt(server, input=whole)
 
 
+def test_odd_values_are_answered_or_refused_and_never_fail_the_gateway(server):
+    first = post(server, input="Hi").json()
+    options = ("previous_response_id", "store", "include", "metadata", "prompt_cache_key", "input", "tools")
+    reference = {"id": first["output"][0]["id"]}
+    with httpx.Client(base_url=server.url, headers={"x-api-key": "ann"}, timeout=60) as http:
+        for odd in (None, 7, "", "\ud83d", [], [None], {"a": "\n"}):
+            items = [
+                {"type": "item_reference", "id": odd},
+                {"type": "reasoning", "encrypted_content": odd, **reference},
+                {"type": "reasoning", "id": odd},
+            ]
+            for fields in [*({name: odd} for name in options), *({"input": [item]} for item in items)]:
+                body = ASK | {"input": "On", "previous_response_id": first["id"]} | fields
+                answer = http.post("/v1/responses", content=json.dumps(body, indent=1).encode("utf-8-sig"))
+                assert answer.status_code in (200, 400), fields
+                if answer.is_success and answer.json()["store"]:
+                    assert "Be brief." in prompt(
+                        server, input="End", previous_response_id=answer.json()["id"]
+                    )
+
+
 def test_many_references_cannot_pass_the_limit_of_a_body(server):
     output = post(server, input="Hi").json()["output"]
     answer = post(server, input=[{"id": output[0]["id"]}] * 5000)
