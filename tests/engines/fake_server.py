@@ -149,7 +149,7 @@ class FakeServer:
             meta = {"finish_reason": finish, "cached_tokens": 2}
             if body["return_logprob"]:  # after the temperature, as under SGLang's default launch
                 row = [-1 / (sampling["temperature"] or 1), 0, None]
-                meta |= {"output_token_logprobs": [row] * end, "output_token_ids_logprobs": [[row]] * end}
+                meta |= {"output_token_logprobs": [row] * end, "output_top_logprobs": [[row]] * end}
             yield {"output_ids": ids[:end], "meta_info": meta}
 
     def _vllm_events(self, body):

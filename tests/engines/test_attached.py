@@ -136,6 +136,13 @@ def sglang_server():
         yield server
 
 
+def test_one_command_serves_in_front_of_a_server_and_shows_its_key_nowhere(sglang_server):
+    attach = ["--engine", "sglang", "--engine-url", sglang_server.url, "--engine-api-key", KEY]
+    with serve("--model", v4_folder(), *attach) as front, httpx.Client(base_url=front.url) as http:
+        assert http.post("/v1/chat/completions", json=HELLO).json()["usage"]["completion_tokens"] == 2
+        assert KEY not in http.get("/server_info").text + front.log()
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

@@ -80,12 +80,14 @@ class AttachedSGLang(AttachedEngine):
     async def _logprobs_ignore_temperature(self) -> bool:
         """A variable decides that, and the server does not report its variables."""
         values = []
-        with suppress(Refusal):
-            for temperature in (1.0, 0.1):
-                sampling = Sampling(1, temperature=temperature, top_logprobs=0, logprob_ids=(0,))
-                values.append((await self.trial(own_request([0], sampling)))[0].logprobs[0].requested[0][1])
-            return math.isclose(*values, rel_tol=0.02)
-        return True  # it gives no logprobs at all
+        with suppress(Refusal, ErrorAnswer, LookupError):
+            for temperature in (0.5, 2.0):
+                outputs = await self.trial(
+                    own_request([0], Sampling(1, temperature=temperature, top_logprobs=1))
+                )
+                values.append(outputs[0].logprobs[0].top[0][1])
+            return math.isclose(*values, abs_tol=0.05)
+        return True  # it gave no logprobs at all, which must not keep Forebay from attaching
 
     def why_unable(self, request: Submit) -> str | None:
         return requests.why_unable(request, speculates=self._state.speculates) or super().why_unable(request)
