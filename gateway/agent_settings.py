@@ -3,7 +3,7 @@
 import json
 import re
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -18,22 +18,39 @@ CLAUDE_IDLE_LIMIT_MS = 30 * 60_000
 CODEX_MAX_CONTEXT = 272_000  # for a model that is in no catalog
 
 
+class Listed(NamedTuple):
+    """One of a gateway's models."""
+
+    name: str
+    context_length: int
+    aliases: Sequence[str] = ()
+
+
 class Gateway(NamedTuple):
     url: str  # without /v1
     key: str
     model: str
     context_length: int
     other_aliases: tuple[str, ...] = ()  # the patterns of names that go to its other models
+    side_model: Listed | None = None  # another model, for titles and summaries
+
+
+def gateway_for(url: str, key: str, chosen: Listed, models: Sequence[Listed]) -> Gateway:
+    """The model that answers for Haiku takes the side tasks."""
+    others = [model for model in models if model is not chosen]
+    aliases = tuple(alias for other in others for alias in other.aliases)
+    side_model = next((other for other in others if _has_family(other.aliases, "haiku")), None)
+    return Gateway(url, key, chosen.name, chosen.context_length, aliases, side_model)
+
+
+def _has_family(aliases: Sequence[str], family: str) -> bool:
+    return any(fnmatchcase(f"claude-{family}-5-5", alias.casefold()) for alias in aliases)
 
 
 def _claude(gateway: Gateway) -> str:
     # Under one of Anthropic's names, Claude Code assumes that model's context. So a family keeps its name
     # only where the operator sends that name to another model.
-    families = [
-        family
-        for family in CLAUDE_FAMILIES
-        if not any(fnmatchcase(f"claude-{family}-5-5", alias.casefold()) for alias in gateway.other_aliases)
-    ]
+    families = [family for family in CLAUDE_FAMILIES if not _has_family(gateway.other_aliases, family)]
     variables = {
         "ANTHROPIC_BASE_URL": gateway.url,
         "ANTHROPIC_AUTH_TOKEN": gateway.key,
@@ -65,17 +82,25 @@ model_providers.forebay.experimental_bearer_token = {_toml(gateway.key)}"""
     return f"{lines}\nmodel_providers.forebay.model_catalog_url = {_toml(f'{gateway.url}/codex/models')}"
 
 
-def _opencode(gateway: Gateway) -> str:
+def _opencode_model(context_length: int) -> dict[str, object]:
     # opencode compacts once less than `output` is left.
-    output = min(OPENCODE_MAX_OUTPUT, gateway.context_length // 4)
-    model = {"reasoning": True, "limit": {"context": gateway.context_length, "output": output}}
+    output = min(OPENCODE_MAX_OUTPUT, context_length // 4)
+    return {"reasoning": True, "limit": {"context": context_length, "output": output}}
+
+
+def _opencode(gateway: Gateway) -> str:
+    roles = {"model": f"forebay/{gateway.model}"}
+    models = {gateway.model: _opencode_model(gateway.context_length)}
+    if side := gateway.side_model:
+        roles["small_model"] = f"forebay/{side.name}"
+        models[side.name] = _opencode_model(side.context_length)
     provider = {
         "name": "Forebay",
         "npm": "@ai-sdk/openai-compatible",
         "options": {"baseURL": f"{gateway.url}/v1", "apiKey": gateway.key},
-        "models": {gateway.model: model},
+        "models": models,
     }
-    text = json.dumps({"model": f"forebay/{gateway.model}", "provider": {"forebay": provider}}, indent=2)
+    text = json.dumps({**roles, "provider": {"forebay": provider}}, indent=2)
     # Before it parses the file, opencode replaces these with a variable's value or a file's text.
     return re.sub(r"\{(?=env:|file:)", r"\\u007b", text)
 

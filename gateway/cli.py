@@ -121,9 +121,10 @@ def keygen(folder: Path) -> None:
 @click.option(
     "--api-key", metavar="KEY", default="", envvar="FOREBAY_API_KEY", show_envvar=True, help="Your key to it."
 )
-def connect_agent(agent: str, url: str, api_key: str) -> None:
+@click.option("--model", metavar="NAME", default="", help="One of its models, in place of the default.")
+def connect_agent(agent: str, url: str, api_key: str, model: str) -> None:
     """Print the settings that point a coding agent at a running gateway. No file is changed."""
-    gateway = connect.ask(url, api_key)
+    gateway = connect.ask(url, api_key, model)
     click.echo(advice(AGENTS[agent], gateway), err=True)
     click.echo(AGENTS[agent].settings(gateway))
 

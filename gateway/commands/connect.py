@@ -4,13 +4,13 @@ import re
 from contextlib import closing
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from typing import Annotated, Literal, TypeVar
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 import msgspec
 from click import ClickException
 from msgspec import Meta, Struct
 
-from gateway.agent_settings import NO_KEY, Gateway
+from gateway.agent_settings import NO_KEY, Gateway, Listed, gateway_for
 from gateway.errors import excerpt
 
 T = TypeVar("T")
@@ -65,13 +65,18 @@ def tidy_key(typed: str) -> str:
     return key
 
 
-def ask(typed_url: str, typed_key: str) -> Gateway:
+def ask(typed_url: str, typed_key: str, typed_model: str = "") -> Gateway:
     url, key = root_url(typed_url), tidy_key(typed_key)
     # Until a scheduler is ready, the context length is the model's own and may be more than the engine holds.
-    get_json(url, "/ready", key, _Ready)
-    model, *others = get_json(url, "/v1/models", key, _Models).data
-    aliases = tuple(alias for other in others for alias in other.aliases)
-    return Gateway(url, key or NO_KEY, model.id, model.max_model_len, aliases)
+    name = typed_model.strip()
+    get_json(url, f"/ready?model={quote(name, errors='replace')}" if name else "/ready", key, _Ready)
+    listed = get_json(url, "/v1/models", key, _Models).data
+    models = [Listed(each.id, each.max_model_len, each.aliases) for each in listed]
+    named = [model for model in models if not name or model.name.casefold() == name.casefold()]
+    if not named:
+        names = ", ".join(excerpt(model.name, 100) for model in models)
+        raise ClickException(f"--model: {url} has no {excerpt(name)}; it serves {names}")
+    return gateway_for(url, key or NO_KEY, named[0], models)
 
 
 def get_json(url: str, path: str, key: str, kind: type[T], max_bytes: int = MAX_ANSWER_BYTES) -> T:

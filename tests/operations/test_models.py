@@ -6,8 +6,10 @@ from contextlib import ExitStack
 import anthropic
 import openai
 import pytest
+from click.testing import CliRunner
 
 from gateway import create_app
+from gateway.cli import main
 from loadtest import servers
 from loadtest.servers import wait_until
 from loadtest.v4_folder import v4_folder
@@ -135,6 +137,48 @@ def test_metrics_are_by_model_and_no_clients_name_becomes_a_label(server):
         0,
     ]
     assert "private" not in http.get(f"{server.url}/metrics").text
+
+
+def connect(server, *arguments):
+    return CliRunner().invoke(main, ["connect", *arguments, "--url", server.url])
+
+
+def test_connect_gives_side_tasks_to_the_model_that_answers_for_haiku(server):
+    claude = connect(server, "claude").stdout
+    assert f"ANTHROPIC_MODEL={LARGE}\n" in claude and "ANTHROPIC_DEFAULT_HAIKU_MODEL" not in claude
+    opencode = json.loads(connect(server, "opencode").stdout)
+    assert (opencode["model"], opencode["small_model"]) == (f"forebay/{LARGE}", f"forebay/{SMALL}")
+    assert opencode["provider"]["forebay"]["models"][SMALL]["limit"]["context"] == 4000
+
+
+def test_connect_takes_a_models_name(server):
+    assert (
+        f'model = "{SMALL}"\nmodel_context_window = 4000'
+        in connect(server, "codex", "--model", SMALL.lower()).stdout
+    )
+    assert f"serves {LARGE!r}, {SMALL!r}, 'absent'" in connect(server, "codex", "--model", "smal").stderr
+    assert "is not ready" in connect(server, "codex", "--model", "absent").stderr
+
+
+def test_the_status_page_has_every_model_and_the_same_settings_as_connect(server):
+    models = http.get(f"{server.url}/status").json()["models"]
+    assert [(each["name"], each["schedulers"][0]["state"]) for each in models] == [
+        (LARGE, "ready"),
+        (SMALL, "ready"),
+        ("absent", "down"),
+    ]
+    shown = http.get(f"{server.url}/status/agents", params={"url": server.url}).json()
+    assert len(shown) == 9
+    for each in shown[:6]:
+        assert each["settings"] + "\n" == connect(server, each["name"], "--model", each["model"]).stdout
+
+
+def test_usage_is_counted_under_the_served_name(server):
+    for name in ("claude-opus-4", "gpt-5-mini"):
+        post(server, chat(model=name))
+    wait_until(
+        lambda: {row["model"] for row in http.get(f"{server.url}/usage").json()["usage"]} == {LARGE, SMALL}
+    )
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import time
 from importlib.metadata import version
 
-from gateway.agent_settings import AGENTS, NO_KEY, Gateway, advice
+from gateway.agent_settings import AGENTS, NO_KEY, Listed, advice, gateway_for
 from gateway.api.status.viewing import private_json, query, visible_key
 from gateway.errors import InvalidRequest
 from gateway.http.exchange import Exchange, Response
@@ -50,7 +50,8 @@ async def agents(services: Services, _: Model, exchange: Exchange) -> Response:
     if not 0 < len(url := query(exchange, "url")) <= MAX_URL_CHARS:
         raise InvalidRequest(f"url: needs 1 to {MAX_URL_CHARS} characters")
     key = KEY_PLACEHOLDER if services.keys.required else NO_KEY
-    gateways = [Gateway(url, key, model.name, model.limits.context_length) for model in services.models]
+    models = [Listed(model.name, model.limits.context_length, model.aliases) for model in services.models]
+    gateways = [gateway_for(url, key, model, models) for model in models]
     return private_json(
         [
             {
