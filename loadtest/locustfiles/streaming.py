@@ -1,25 +1,27 @@
 """What the scripts share: text to send, and a user that times a streamed reply on any of the three APIs."""
 
 import json
+import math
 import os
 import random
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import count, pairwise
 from typing import Any
 
+import msgspec
 import requests
 from locust import HttpUser, events
-from locust.env import Environment
-from locust.runners import WorkerRunner
 
+import loadtest.locustfiles.report  # noqa: F401  # it hooks itself into locust
+from loadtest.locustfiles.tally import RESULTS
 from loadtest.workload import Corpus, Json
 
 CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
 _LAST_EVENTS = ("message_stop", "response.completed", "response.incomplete")
-_TOKENS = "tokens"  # the type of the rows that count them
 CORPUS = Corpus(seed=0).take(2_000_000)
+_user_numbers = count()
 
 
 def text(chars: int) -> str:
@@ -33,7 +35,7 @@ class Reply:
     usage: Json = field(default_factory=dict)
     error: str | None = "the stream ended early"
 
-    def read(self, lines: Iterable[bytes]) -> None:
+    def read(self, lines: Iterable[bytes], on_first_token: Callable[[], None]) -> None:
         for line in lines:
             if line == b"data: [DONE]":
                 self.error = None
@@ -47,7 +49,9 @@ class Reply:
                 if event.get("type") in _LAST_EVENTS:
                     self.error = None
                 elif _has_tokens(event):
-                    self.delta_times.append(time.perf_counter())
+                    self.delta_times.append(time.monotonic())
+                    if len(self.delta_times) == 1:
+                        on_first_token()
 
     def tokens(self) -> dict[str, int]:
         usage = self.usage
@@ -72,17 +76,35 @@ class StreamingUser(HttpUser):
     expects_refusals = False
 
     def on_start(self) -> None:
-        self.client.headers["authorization"] = f"Bearer {os.environ.get('FOREBAY_API_KEY', 'none')}"
+        keys = os.environ.get("FOREBAY_API_KEY", "none").split(",")
+        self.client.headers["authorization"] = f"Bearer {keys[next(_user_numbers) % len(keys)].strip()}"
+        self.client.headers["content-type"] = "application/json"
 
-    def stream(self, path: str, body: Json) -> None:
-        body = {"model": "any", "stream": True, **body}
+    def stream(self, path: str, body: Json, *, is_measured: bool = True) -> Reply | None:
+        """The reply, or None if there was no whole one."""
+        body = {"model": self.environment.parsed_options.model, "stream": True, **body}
         if path == CHAT:
             body["stream_options"] = {"include_usage": True}
-        data, reply = json.dumps(body), Reply()
-        started = time.perf_counter()
-        with self.client.post(
-            path, data, headers={"content-type": "application/json"}, stream=True, catch_response=True
-        ) as response:
+        data, reply = msgspec.json.encode(body), Reply()
+        started = RESULTS.waiting_since[self] = time.monotonic()
+
+        def on_first_token() -> None:
+            del RESULTS.waiting_since[self]
+            if is_measured:
+                RESULTS.tally.first_token_s.append(time.monotonic() - started)
+
+        try:
+            is_whole = self._send(path, data, reply, on_first_token, started)
+        finally:
+            RESULTS.waiting_since.pop(self, None)
+        if is_whole and is_measured:
+            self._report(path.rpartition("v1/")[2], started, reply)
+        return reply if is_whole else None
+
+    def _send(
+        self, path: str, data: bytes, reply: Reply, on_first_token: Callable[[], None], started: float
+    ) -> bool:
+        with self.client.post(path, data, stream=True, catch_response=True) as response:
             if (
                 self.expects_refusals
                 and response.status_code in (429, 503)
@@ -90,41 +112,41 @@ class StreamingUser(HttpUser):
             ):
                 response.request_meta["name"] = f"refused: {response.json()['error']['code']}"
                 response.success()
-                return
+                return False
             if response.status_code != 200:
-                response.failure(f"{response.status_code}: {response.text[:200] or response.error}")
-                return
-            try:
-                reply.read(response.iter_lines(chunk_size=None))
-            except requests.RequestException as error:
-                reply.error = type(error).__name__
-            response.request_meta["response_time"] = (time.perf_counter() - started) * 1000
+                reply.error = f"{response.status_code}: {response.text[:200] or response.error}"
+            else:
+                try:
+                    reply.read(response.iter_lines(chunk_size=None), on_first_token)
+                except requests.RequestException as error:
+                    reply.error = type(error).__name__
+                finally:
+                    response.close()  # a user that is stopped must free its place at the server
+                response.request_meta["response_time"] = (time.monotonic() - started) * 1000
             if reply.error:
                 response.failure(reply.error)
-                return
-        self._report(path.rpartition("v1/")[2], started, reply)
+                RESULTS.tally.failures += 1
+                RESULTS.tally.first_token_s.append(math.inf)
+            return not reply.error
 
     def _report(self, api: str, started: float, reply: Reply) -> None:
-        """Straight into rows of their own, so that the aggregate still counts only requests."""
-        stats, tokens, times = self.environment.stats, reply.tokens(), reply.delta_times
-        for name, count in tokens.items():
-            stats.get(name, _TOKENS).log(count, count)
+        tally, tokens, times = RESULTS.tally, reply.tokens(), reply.delta_times
+        tally.replies += 1
+        tally.prompt_tokens += tokens["prompt"]
+        tally.cached_tokens += tokens["cached"]
+        tally.output_tokens += tokens["output"]
+        # Straight into rows of their own, so that locust's aggregate still counts only requests.
+        stats = self.environment.stats
         if times:
             stats.get(f"{api}: first token", "ms").log((times[0] - started) * 1000, 0)
         if len(times) > 1 and tokens["output"] > 1:
             gap_s = (times[-1] - times[0]) / (tokens["output"] - 1)
             stats.get(f"{api}: between tokens", "ms").log(gap_s * 1000, 0)
             stats.get(f"{api}: longest pause", "ms").log(max(b - a for a, b in pairwise(times)) * 1000, 0)
-            stats.get(f"{api}: one stream", "tokens/s").log(1 / gap_s, 0)
 
 
-def _print_token_rates(environment: Environment, **_: Any) -> None:
-    total = environment.stats.total
-    if total.last_request_timestamp and not isinstance(environment.runner, WorkerRunner):
-        for (name, kind), row in environment.stats.entries.items():
-            if kind == _TOKENS:
-                rate = row.total_content_length / (total.last_request_timestamp - total.start_time)
-                print(f"{name} tokens: {row.total_content_length}, {rate:.0f} a second")
+def _add_options(parser: Any) -> None:
+    parser.add_argument("--model", default="any", help="The model to ask for, if the gateway has several")
 
 
-events.quitting.add_listener(_print_token_rates)  # type: ignore[no-untyped-call]
+events.init_command_line_parser.add_listener(_add_options)  # type: ignore[no-untyped-call]

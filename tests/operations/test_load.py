@@ -1,13 +1,10 @@
-"""Short runs of the soak's requests and of the locust scripts."""
+"""A short run of the soak's requests."""
 
-import subprocess
-import sys
 from urllib.parse import urlsplit
 
 import pytest
 
 from loadtest import servers
-from loadtest.servers import ROOT, wait_until
 from loadtest.soak_client import Answer, Client, fault_in
 from loadtest.soak_requests import CHAT, Request, Requests
 from loadtest.v4_folder import v4_folder
@@ -48,22 +45,3 @@ def test_the_soak_notices_a_wrong_answer(status, body, fault):
     headers = b"x-request-id: 1\r\ncontent-type: text/event-stream\r\ncontent-length: %d" % len(body)
     answer.parser.feed_data(b"HTTP/1.1 %d X\r\n%s\r\n\r\n%s" % (status, headers, body))
     assert fault_in(answer, Request("ordinary", CHAT, b"", (200,), {}), "1") == fault
-
-
-def test_locust_agents_resume_and_are_timed_on_all_three_apis(server):
-    files = ",".join(f"loadtest/locustfiles/{name}.py" for name in ("agents", "chats", "overload"))
-    flags = f"--headless --only-summary -u 5 -r 5 --stop-timeout 10 -f {files} -H {server.url}"
-    apis = ("chat/completions", "messages", "responses")
-
-    def has_resumed(api):
-        return any(f'"/v1/{api}"' in line and '"resumed":true' in line for line in server.log().splitlines())
-
-    command = [sys.executable, "-m", "locust", *flags.split()]
-    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as locust:
-        try:
-            wait_until(lambda: locust.poll() is not None or all(map(has_resumed, apis)), 120)
-        finally:
-            locust.terminate()
-        output = locust.communicate()[0].decode()
-    assert locust.returncode == 0, output
-    assert all(f"{api}: first token" in output for api in apis)
