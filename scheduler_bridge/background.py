@@ -30,7 +30,7 @@ _tasks: set[asyncio.Task[Any]] = set()  # the loop itself keeps only weak refere
 
 def start_task(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
     """It may return or be cancelled. If it raises, the process ends."""
-    task = asyncio.create_task(work, name=work.__qualname__)
+    task = asyncio.create_task(work, name=getattr(work, "__qualname__", None))
     _tasks.add(task)
     task.add_done_callback(_task_ended)
     return task

@@ -45,7 +45,7 @@ class Database:
 
     def close(self) -> None:
         """Waits for the transactions that were asked for."""
-        self._thread.submit(lambda: self._connection and self._connection.close())
+        self._thread.submit(lambda: self._connection.close() if self._connection else None)
         self._thread.shutdown()
 
     def _transact(self, work: Callable[[sqlite3.Connection], T], *, writes: bool) -> T:

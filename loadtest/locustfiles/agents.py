@@ -52,7 +52,7 @@ class Agent(StreamingUser):
             self._history += turn
         self._ask(is_measured=False)
         RESULTS.warm_agents.add(self)
-        self.wait()
+        self.wait()  # type: ignore[no-untyped-call]
 
     def on_stop(self) -> None:
         RESULTS.warm_agents.discard(self)
@@ -61,7 +61,7 @@ class Agent(StreamingUser):
     def work(self) -> None:
         self._ask(is_measured=True)
 
-    def wait_time(self) -> float:  # type: ignore[override]
+    def wait_time(self) -> float:
         is_persons_turn = self._options.person_pause_s and random.random() < 1 / TURNS_PER_REQUEST
         mean_s: float = self._options.person_pause_s if is_persons_turn else self._options.tool_pause_s
         return mean_s * random.uniform(0.2, 1.8)

@@ -47,6 +47,7 @@ class Ramp(LoadTestShape):
     def reset_time(self) -> None:
         super().reset_time()  # type: ignore[no-untyped-call]
         self._agents: int | None = None
+        self._is_settling = True
 
     def tick(self) -> tuple[int, float] | None:
         assert self.runner

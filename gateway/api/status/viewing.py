@@ -1,6 +1,6 @@
 """What the routes behind the status page have in common."""
 
-from urllib.parse import parse_qs
+from starlette.requests import Request
 
 from gateway.http.exchange import BufferedResponse, Exchange, to_json
 
@@ -11,7 +11,7 @@ def visible_key(exchange: Exchange) -> str | None:
 
 
 def query(exchange: Exchange, name: str) -> str:
-    return parse_qs(exchange.scope["query_string"].decode(errors="replace")).get(name, [""])[-1]
+    return Request(exchange.scope).query_params.get(name, "")
 
 
 def private_json(value: object) -> BufferedResponse:
