@@ -9,18 +9,18 @@ groups:
           summary: "Prometheus cannot scrape {{ $labels.instance }}. It is down, or the key is wrong."
 
       - alert: ForebayNoScheduler
-        expr: sum by (instance) (forebay_scheduler_up - forebay_scheduler_draining) == 0
+        expr: sum by (instance, model) (forebay_scheduler_up - forebay_scheduler_draining) == 0
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }} has no scheduler that takes work. Its /ready says why."
+          summary: "{{ $labels.instance }} has a model with no scheduler that takes work. Its /ready says why."
 
       - alert: ForebaySchedulerDown
         expr: min by (scheduler) (forebay_scheduler_up) == 0
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "The scheduler at {{ $labels.scheduler }} is not connected. Read its log."
+          summary: "The scheduler at {{ $labels.scheduler }} is not connected, or is left out. Read its log and the gateway's."
 
       - alert: ForebayOverloaded
         expr: >
