@@ -51,6 +51,13 @@ class State:
         drafts = arguments["speculative_num_draft_tokens"], arguments.get("max_speculative_num_draft_tokens")
         return max([tree, *filter(None, drafts)])
 
+    @property
+    def host_cache_ratio(self) -> float:
+        """0 without a tier in host memory, and for one that is sized in bytes or only stages transfers."""
+        get = self.arguments.get
+        has_tier = get("enable_hierarchical_cache") and get("hicache_host_memory_mode") != "buffer_only"
+        return float(get("hicache_ratio") or 0) if has_tier and not get("hicache_size") else 0.0
+
     def describe(self, vocab_size: int, reserved_tokens: int, capabilities: Iterable[str]) -> EngineInfo:
         context_length = self._info["max_req_len"] - reserved_tokens
         return EngineInfo(
@@ -61,6 +68,7 @@ class State:
             ranks=len(self._ranks),
             graph_max_context=graph_max_context(self.arguments, context_length),
             step_timeout_s=self.arguments["watchdog_timeout"],
+            host_cache_ratio=self.host_cache_ratio,
             capabilities=CAPABILITIES.union(capabilities, ["constraints"] if self.has_xgrammar else []),
             details={
                 "version": self._info["version"],
