@@ -31,6 +31,13 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of requests find the queue full. Add a scheduler."
 
+      - alert: ForebayCacheOutgrown
+        expr: max by (scheduler) (avg_over_time(forebay_scheduler_cache_waiting_requests[10m])) > 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Conversations take turns in the cache of {{ $labels.scheduler }}: the team has outgrown its GPUs. Add a scheduler or a host-memory tier."
+
       - alert: ForebayBrokenStreams
         expr: >
           sum(rate(forebay_stream_errors_total[5m]))

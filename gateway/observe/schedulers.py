@@ -14,6 +14,7 @@ _GAUGES: dict[str, tuple[str, Callable[[Link], float]]] = {
     "running_requests": ("Requests in its engine.", lambda link: link.load.running_requests),
     "queued_requests": ("Requests waiting for its engine.", lambda link: link.load.queued_requests),
     "queued_tokens": ("Prompt tokens waiting for its engine.", lambda link: link.load.queued_tokens),
+    "cache_waiting_requests": ("Requests waiting for cache room.", lambda link: link.load.held_requests or 0),
     "cache_used_tokens": ("Tokens in its engine's cache.", lambda link: link.load.stats.cache_used_tokens),
     "cache_capacity_tokens": (
         "Tokens that its cache can hold.",

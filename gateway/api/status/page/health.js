@@ -1,7 +1,7 @@
 // The line at the top: whether all is well, and if not, why.
 
 import { html } from "./dom.js";
-import { clock, plural } from "./format.js";
+import { clock, plural, sum } from "./format.js";
 
 /** The worst thing that is true, as [tone, headline, explanation]. */
 export function verdict({ status, failure }) {
@@ -23,6 +23,8 @@ export function verdict({ status, failure }) {
   const count = `${ready} of ${plural(all.length, "scheduler")} ${ready === 1 ? "is" : "are"} ready.`;
   const full = status.models.filter((model) => model.is_full);
   if (full.length) return ["warn", "Overloaded", `The queue is full for ${names(full)}, so some requests are refused. ${count}`];
+  const waiting = sum(all, (scheduler) => scheduler.cache_waiting_requests ?? 0);
+  if (waiting) return ["warn", "Taking turns", `The cache cannot hold every conversation: ${plural(waiting, "request")} waiting for room. ${count}`];
   return ready < all.length ? ["warn", "Degraded", count] : ["good", "Healthy", count];
 }
 

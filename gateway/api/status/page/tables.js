@@ -13,6 +13,7 @@ const STATES = {
   prefill: { text: "Prefill", tone: "busy", queued: false },
   waiting: { text: "No token yet", tone: "busy", queued: false },
   queued: { text: "Queued", tone: "warn", queued: true },
+  cache: { text: "Waits for cache", tone: "warn", queued: true },
 };
 const SCHEDULER_TONES = { ready: "good", draining: "warn" };
 
