@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
@@ -10,7 +9,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from gateway.errors import TooManyRequests, Unauthorized
+from gateway.errors import Unauthorized
 from gateway.settings.loading import read_toml, tidy_keys, with_multiple
 from scheduler_bridge.errors import StartupError
 
@@ -72,7 +71,7 @@ def read_keys(path: Path) -> dict[bytes, Key]:
 
 
 class ApiKeys:
-    """Identifies a request's key, counts each key's open requests, and reloads the key file."""
+    """Identifies a request's key, and reloads the key file."""
 
     def __init__(self, shared_key: str | None, path: Path | None) -> None:
         self.required = bool(shared_key or path)
@@ -85,7 +84,6 @@ class ApiKeys:
             logger.warning(
                 '%s has no keys, so every request is refused; add [keys.NAME] and key = "..."', path
             )
-        self._in_flight: Counter[str] = Counter()
 
     def __iter__(self) -> Iterator[Key]:
         return iter(self._keys.values() if self.required else [ANONYMOUS])
@@ -115,12 +113,3 @@ class ApiKeys:
             self._keys = keys
             logger.info("reloaded %s", self._path)
         self._last_read = keys
-
-    def enter(self, key: Key) -> None:
-        limit = key.max_concurrent_requests
-        if limit is not None and self._in_flight[key.name] >= limit:
-            raise TooManyRequests(f"this key may have {limit} requests at once (max_concurrent_requests)")
-        self._in_flight[key.name] += 1
-
-    def leave(self, key: Key) -> None:
-        self._in_flight[key.name] -= 1

@@ -22,7 +22,7 @@ async def submit(services: Services, exchange: Exchange, generation: Generation)
     conversation = _conversation_name(exchange)
     services.live.add(generation, exchange, conversation)
     exchange.at_end(partial(_close, services, generation, exchange.record))
-    await generation.submit(conversation)
+    await generation.submit(conversation, exchange.allowance)
     for choice in generation.first_choices:
         services.metrics.count_prompt(exchange.record.model, len(choice.prompt_ids))
     exchange.record.lap("admit")
