@@ -24,6 +24,7 @@ class Listed(NamedTuple):
     name: str
     context_length: int
     aliases: Sequence[str] = ()
+    modalities: Sequence[str] = ()  # of its input
 
 
 class Gateway(NamedTuple):
@@ -33,6 +34,7 @@ class Gateway(NamedTuple):
     context_length: int
     other_aliases: tuple[str, ...] = ()  # the patterns of names that go to its other models
     side_model: Listed | None = None  # another model, for titles and summaries
+    reads_images: bool = False
 
 
 def gateway_for(url: str, key: str, chosen: Listed, models: Sequence[Listed]) -> Gateway:
@@ -40,7 +42,9 @@ def gateway_for(url: str, key: str, chosen: Listed, models: Sequence[Listed]) ->
     others = [model for model in models if model is not chosen]
     aliases = tuple(alias for other in others for alias in other.aliases)
     side_model = next((other for other in others if _has_family(other.aliases, "haiku")), None)
-    return Gateway(url, key, chosen.name, chosen.context_length, aliases, side_model)
+    return Gateway(
+        url, key, chosen.name, chosen.context_length, aliases, side_model, "image" in chosen.modalities
+    )
 
 
 def _has_family(aliases: Sequence[str], family: str) -> bool:
@@ -82,18 +86,23 @@ model_providers.forebay.experimental_bearer_token = {_toml(gateway.key)}"""
     return f"{lines}\nmodel_providers.forebay.model_catalog_url = {_toml(f'{gateway.url}/codex/models')}"
 
 
-def _opencode_model(context_length: int) -> dict[str, object]:
+def _opencode_model(context_length: int, *, reads_images: bool) -> dict[str, object]:
     # opencode compacts once less than `output` is left.
     output = min(OPENCODE_MAX_OUTPUT, context_length // 4)
-    return {"reasoning": True, "limit": {"context": context_length, "output": output}}
+    return {
+        "reasoning": True,
+        "limit": {"context": context_length, "output": output},
+        "attachment": reads_images,
+        "modalities": {"input": ["text", "image"] if reads_images else ["text"], "output": ["text"]},
+    }
 
 
 def _opencode(gateway: Gateway) -> str:
     roles = {"model": f"forebay/{gateway.model}"}
-    models = {gateway.model: _opencode_model(gateway.context_length)}
+    models = {gateway.model: _opencode_model(gateway.context_length, reads_images=gateway.reads_images)}
     if side := gateway.side_model:
         roles["small_model"] = f"forebay/{side.name}"
-        models[side.name] = _opencode_model(side.context_length)
+        models[side.name] = _opencode_model(side.context_length, reads_images="image" in side.modalities)
     provider = {
         "name": "Forebay",
         "npm": "@ai-sdk/openai-compatible",
@@ -122,6 +131,13 @@ AGENTS = {
 
 
 def advice(agent: Agent, gateway: Gateway) -> str:
+    images = (
+        "reads images" if gateway.reads_images else "reads only text, and gets a placeholder for an image"
+    )
+    return f"{_where_and_context(agent, gateway)}\nThis model {images}."
+
+
+def _where_and_context(agent: Agent, gateway: Gateway) -> str:
     if agent is AGENTS["codex"] and gateway.context_length > CODEX_MAX_CONTEXT:
         return (
             f"{agent.where}\nThe last line gives Codex the whole context, through a catalog whose "

@@ -54,6 +54,11 @@ class Model:
         images = vision and ImageChecker(vision, lambda: self.fleet.max_images)
         self.preprocessor = Preprocessor(self.template, defaults, self.encoder, history, shadow, images)
 
+    @property
+    def input_modalities(self) -> list[str]:
+        """Images need both a checkpoint and a scheduler that read them."""
+        return ["text", "image"] if self.preprocessor.defaults.max_images else ["text"]
+
     def new_generation(self, key: Key, requests: Sequence[GenerationRequest]) -> Generation:
         """Raises if the requests are past the model's limits."""
         return Generation(self.fleet, self.limits, self.vocabulary, self._sampling_defaults, key, requests)

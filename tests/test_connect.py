@@ -169,6 +169,14 @@ def test_catalog_that_codex_is_sent_to_has_the_whole_context(v4_gateway, v4_http
     assert "apply_patch" in entry["base_instructions"]
 
 
+@pytest.mark.parametrize("reads_images", [False, True])
+def test_the_user_and_opencode_learn_whether_the_model_reads_images(reads_images):
+    gateway = Gateway("http://127.0.0.1:8000", "k", "m", 131_072, reads_images=reads_images)
+    model = json.loads(AGENTS["opencode"].settings(gateway))["provider"]["forebay"]["models"]["m"]
+    assert ("image" in model["modalities"]["input"]) == reads_images
+    assert {"reads images" in advice(agent, gateway) for agent in AGENTS.values()} == {reads_images}
+
+
 def test_claudes_aliases_name_the_model_unless_the_operator_sends_one_to_another():
     text = AGENTS["claude"].settings(
         Gateway("http://127.0.0.1:8000", "k", "big", 131_072, ("Claude-Haiku-*",))

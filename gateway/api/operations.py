@@ -64,6 +64,7 @@ def _describe(services: Services, model: Model) -> dict[str, Any]:
         "created": services.started_at,
         "owned_by": "forebay",
         **dict.fromkeys(CONTEXT_KEYS, model.limits.context_length),
+        "input_modalities": model.input_modalities,
         "type": "model",
         "display_name": model.name,
         "created_at": datetime.fromtimestamp(services.started_at, UTC),

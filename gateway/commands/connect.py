@@ -35,6 +35,7 @@ class _Model(Struct):
     max_model_len: int
     owned_by: Literal["forebay"]
     aliases: tuple[str, ...] = ()
+    input_modalities: tuple[str, ...] = ()
 
 
 class _Models(Struct):
@@ -71,7 +72,7 @@ def ask(typed_url: str, typed_key: str, typed_model: str = "") -> Gateway:
     name = typed_model.strip()
     get_json(url, f"/ready?model={quote(name, errors='replace')}" if name else "/ready", key, _Ready)
     listed = get_json(url, "/v1/models", key, _Models).data
-    models = [Listed(each.id, each.max_model_len, each.aliases) for each in listed]
+    models = [Listed(each.id, each.max_model_len, each.aliases, each.input_modalities) for each in listed]
     named = [model for model in models if not name or model.name.casefold() == name.casefold()]
     if not named:
         names = ", ".join(excerpt(model.name, 100) for model in models)

@@ -28,7 +28,7 @@ def _entry(rank: int, model: Model) -> JsonObject:
         "supported_in_api": True,
         "context_window": model.limits.context_length,
         "max_context_window": model.limits.context_length,
-        "input_modalities": ["text"],
+        "input_modalities": model.input_modalities,
         "supported_reasoning_levels": [
             {"effort": name, "description": text} for name, text in EFFORTS.items()
         ],

@@ -50,7 +50,10 @@ async def agents(services: Services, _: Model, exchange: Exchange) -> Response:
     if not 0 < len(url := query(exchange, "url")) <= MAX_URL_CHARS:
         raise InvalidRequest(f"url: needs 1 to {MAX_URL_CHARS} characters")
     key = KEY_PLACEHOLDER if services.keys.required else NO_KEY
-    models = [Listed(model.name, model.limits.context_length, model.aliases) for model in services.models]
+    models = [
+        Listed(model.name, model.limits.context_length, model.aliases, model.input_modalities)
+        for model in services.models
+    ]
     gateways = [gateway_for(url, key, model, models) for model in models]
     return private_json(
         [
