@@ -14,6 +14,7 @@ from gateway.launch.children import exit_on_signals
 from gateway.observe.logs import configure_logging
 from gateway.settings.fields import READ_BY_BOTH, GatewaySettings, StandaloneSchedulerSettings
 from gateway.settings.loading import load_settings, options
+from gateway.version import VERSION
 from scheduler_bridge import curve
 from scheduler_bridge.errors import StartupError
 from scheduler_bridge.output import queue_standard_streams
@@ -35,7 +36,7 @@ class _Commands(click.Group):
 @click.group(
     cls=_Commands, context_settings={"max_content_width": 110, "help_option_names": ["-h", "--help"]}
 )
-@click.version_option(package_name="forebay")
+@click.version_option(VERSION)
 def main() -> None:
     """The gateway between coding agents and a self-hosted DeepSeek V4."""
     configure_logging()

@@ -1,6 +1,5 @@
 """The native routes that act on schedulers or describe them."""
 
-from importlib.metadata import version
 from typing import Any
 
 import msgspec
@@ -11,6 +10,7 @@ from gateway.errors import Forbidden, InvalidRequest, NotFound
 from gateway.http.exchange import BufferedResponse, Exchange, Response, to_json
 from gateway.model import Model
 from gateway.services import Services
+from gateway.version import VERSION
 from scheduler_bridge.client.link import Link
 
 
@@ -81,7 +81,7 @@ async def server_info(services: Services, model: Model, exchange: Exchange) -> R
         to_json(
             {
                 **_names(model),
-                "version": version("forebay"),
+                "version": VERSION,
                 "tokenizer_backend": model.encoder.path,
                 "max_req_input_len": model.limits.max_prompt_tokens,
                 "engine": info and info.engine,

@@ -1,7 +1,6 @@
 """The routes that only the page uses. Their answers change with it."""
 
 import time
-from importlib.metadata import version
 
 from gateway.agent_settings import AGENTS, NO_KEY, Listed, advice, gateway_for
 from gateway.api.status.viewing import private_json, query, visible_key
@@ -10,10 +9,10 @@ from gateway.http.exchange import Exchange, Response
 from gateway.json_types import JsonObject
 from gateway.model import Model
 from gateway.services import Services
+from gateway.version import VERSION
 from scheduler_bridge.capacity import why_full
 from scheduler_bridge.client.link import Link
 
-VERSION = version("forebay")
 MAX_URL_CHARS = 2000
 KEY_PLACEHOLDER = "YOUR_KEY"  # the page knows the key, so no answer need hold it
 
