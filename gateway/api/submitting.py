@@ -15,17 +15,28 @@ CONVERSATION_HEADERS = (
     (b"x-session-id",),
     (b"session-id",),
 )
+# How each route's writer begins a reply's id. `/generate` gives the `rid`, and Responses notes its own.
+REPLY_ID_PREFIXES = {
+    "/v1/chat/completions": "chatcmpl-",
+    "/v1/completions": "cmpl-",
+    "/v1/messages": "msg_",
+}
 
 
 async def submit(services: Services, exchange: Exchange, generation: Generation) -> None:
     """Await the schedulers' verdict. It comes before the response's headers, so a refusal has a status."""
-    conversation = _conversation_name(exchange)
+    record = exchange.record
+    conversation = conversation_name(exchange)
+    if services.settings.request_log == "prompts":
+        generation.keep_written_ids()
     services.live.add(generation, exchange, conversation)
-    exchange.at_end(partial(_close, services, generation, exchange.record))
+    exchange.at_end(partial(_close, services, generation, record))
     await generation.submit(conversation, exchange.allowance)
     for choice in generation.first_choices:
-        services.metrics.count_prompt(exchange.record.model, len(choice.prompt_ids))
-    exchange.record.lap("admit")
+        services.metrics.count_prompt(record.model, len(choice.prompt_ids))
+    prefix = REPLY_ID_PREFIXES.get(record.route)
+    record.reply_id = prefix + generation.id if prefix else generation.choices[0].request.label
+    record.lap("admit")
 
 
 def _close(services: Services, generation: Generation, record: Record) -> None:
@@ -35,7 +46,7 @@ def _close(services: Services, generation: Generation, record: Record) -> None:
         generation.describe(record)
 
 
-def _conversation_name(exchange: Exchange) -> str | None:
+def conversation_name(exchange: Exchange) -> str | None:
     for names in CONVERSATION_HEADERS:
         if names[0] in exchange.headers:
             return "/".join([exchange.header(name)[:128] for name in names]) or None

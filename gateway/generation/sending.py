@@ -137,7 +137,7 @@ class GeneratedResponse:
                 self._is_over = True
         except RequestError as error:
             self._is_over = True
-            exchange.record.error = error.code
+            exchange.record.note_error(error)
             ready.append(writer.fail(error))
         return b"".join(ready)
 

@@ -48,7 +48,7 @@ async def ask_to_compact(exchange: Exchange, error: PromptTooLong, model: str) -
     """None where only the real error will do."""
     if not await _can_compact(exchange.body):
         return None
-    exchange.record.error = error.code
+    exchange.record.note_error(error)
     envelope = ResponseEnvelope(new_wire_id(), ResponseObject(model))
     created = envelope.created()
     completed = envelope.event(

@@ -42,6 +42,7 @@ async def _respond(services: Services, model: Model, exchange: Exchange, previou
     response = echo(model.name, request, prompt.setup, generation.choices[0].request.sampling)
     response.previous_response_id = previous_id
     envelope, storing = ResponseEnvelope(generation.id, response), None
+    exchange.record.reply_id = response.id
     if request.store is not False and store and len(exchange.body) < store.max_bytes:
         response.store, storing = True, Storing(store, exchange, prompt.notes.parsed, envelope)
 
