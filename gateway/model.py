@@ -51,7 +51,7 @@ class Model:
             messages_thinking=bool(settings.default_thinking),
         )
         history = HistoryCache(settings.max_history_bytes)
-        images = vision and ImageChecker(vision, lambda: self.fleet.max_images)
+        images = ImageChecker(vision, lambda: self.fleet.max_images) if vision else None
         self.preprocessor = Preprocessor(self.template, defaults, self.encoder, history, shadow, images)
 
     @property

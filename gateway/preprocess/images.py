@@ -58,7 +58,7 @@ def all_fates(rendering: Rendering[R]) -> list[Fate]:
     """Of every image in the conversation, those in the skipped messages too."""
     earlier, first_item = _skipped(rendering.resumption)
     if rendering.notes.fates:
-        return earlier + rendering.notes.fates
+        return [*earlier, *rendering.notes.fates]
     spent, sent = earlier[-1].spent if earlier else Spent(), rendering.parsed.request.images.sent
     return earlier + [Fate(first_item + each.item, each.omission, spent) for each in sent if each.omission]
 
