@@ -55,6 +55,7 @@ async def check(
         priority=request.priority,
         cache_salt=request.cache_salt,
         buffer_number=prompt.buffer_number,
+        streamed=bool(request.stream),
         images=prompt.images,
     )
     return model.new_generation(exchange.key, [asked])

@@ -91,6 +91,7 @@ async def complete(services: Services, model: Model, exchange: Exchange) -> Resp
             label=request.rid,
             priority=request.priority,
             cache_salt=request.cache_salt,
+            streamed=bool(request.stream),
         )
         for (field, _), ids in zip(rows, prompts, strict=True)
     ]

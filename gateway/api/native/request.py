@@ -198,6 +198,7 @@ class GenerateRequest(RefusedFields, kw_only=True):
                 label=rid or new_wire_id(),  # the reply shows it, so that any request can be aborted
                 priority=self.priority,
                 cache_salt=repr((salt, key)) if key else salt,
+                streamed=bool(self.stream),
             )
             requests.append(prompt_request)
         check_prompt_logprob_count(requests, "logprob_start_len", stream=bool(self.stream))

@@ -87,6 +87,7 @@ def _scheduler(link: Link) -> JsonObject:
         "max_running_requests": limits.max_running_requests,
         "queued_requests": load.queued_requests,
         "max_queued_requests": limits.max_queued_requests,
+        "cache_waiting_requests": load.held_requests or 0,
         "cache_used_tokens": load.stats.cache_used_tokens,
         "cache_capacity_tokens": load.stats.cache_capacity_tokens,
     }
