@@ -21,6 +21,7 @@ from gateway.images.inline import NotInline, read_inline
 from gateway.threads import in_thread
 from scheduler_bridge.images.files import (
     MAX_SIDE,
+    MAX_WEBP_PIXELS,
     TooLarge,
     Unreadable,
     decode,
@@ -41,7 +42,9 @@ SLICE_S = 0.02  # after this, a request's next image waits behind those of other
 NOT_INLINE = Omission("not_inline", "only inline images are read, and no URL or file id is fetched")
 UNREADABLE = Omission("unreadable", "it is not a whole PNG, JPEG, GIF or WebP file")
 FILE_TOO_LARGE = Omission("too_large", f"its file is larger than {MAX_FILE_BYTES // 2**20} MiB")
-SIDE_TOO_LONG = Omission("too_large", f"it is wider or taller than {MAX_SIDE} pixels")
+PICTURE_TOO_LARGE = Omission(
+    "too_large", f"a side may have {MAX_SIDE} pixels, and a WebP {MAX_WEBP_PIXELS} in all"
+)
 TOO_MANY_BYTES = Omission("too_many", f"a conversation may have {MAX_TOTAL_BYTES // 2**20} MiB of images")
 TOO_MANY_PIXELS = Omission("too_many", f"a conversation may have {MAX_TOTAL_PIXELS} pixels of images")
 
@@ -116,7 +119,7 @@ class ImageChecker:
         except Unreadable:
             return UNREADABLE, counted
         except TooLarge:
-            return SIDE_TOO_LONG, counted
+            return PICTURE_TOO_LARGE, counted
         if verdict is None:
             return TOO_MANY_PIXELS, counted
         counted = counted._replace(pixels=spent.pixels + verdict.pixels)

@@ -1,6 +1,7 @@
 """Opening an image file within limits. Pillow only ever sees the four formats that DeepSeek's API takes."""
 
 import hashlib
+import math
 import struct
 from contextlib import suppress
 from io import BytesIO
@@ -10,6 +11,8 @@ from PIL import ExifTags, GifImagePlugin, Image, JpegImagePlugin, PngImagePlugin
 from scheduler_bridge.images.vision import Size, at_low_detail
 
 MAX_SIDE = 8192
+# Pillow holds four copies of a WebP's pixels, and makes one under the GIL. So many cost what a PNG may.
+MAX_WEBP_PIXELS = 4096 * 4096
 # Each scan of a progressive JPEG is a pass over the whole picture, and takes a few bytes. Cameras write ten.
 MAX_JPEG_SCANS = 500
 
@@ -30,7 +33,7 @@ class Unreadable(Exception):
 
 
 class TooLarge(Exception):
-    """The header gives a side of more than `MAX_SIDE` pixels."""
+    """The header gives a side of more than `MAX_SIDE` pixels, or more than `MAX_WEBP_PIXELS` in a WebP."""
 
 
 def image_digest(file: bytes, *, low_detail: bool) -> bytes:
@@ -84,7 +87,9 @@ def _open(file: bytes) -> Image.Image:
         _check_size(_gif_size(file))
         return GifImagePlugin.GifImageFile(BytesIO(file))
     if file.startswith(b"RIFF") and file[8:12] == b"WEBP":
-        _check_size(_webp_size(file))
+        _check_size(size := _webp_size(file))
+        if math.prod(size) > MAX_WEBP_PIXELS:
+            raise TooLarge
         return WebPImagePlugin.WebPImageFile(BytesIO(file))
     image = JpegImagePlugin.JpegImageFile(BytesIO(file))
     if image.info.get("progressive") and file.count(b"\xff\xda") > MAX_JPEG_SCANS:

@@ -140,6 +140,7 @@ def test_a_small_file_of_a_huge_picture_is_turned_away_under_a_memory_cap(tmp_pa
     struct.pack_into(">HH", jpeg, jpeg.index(b"\xff\xc0") + 5, side, side)
     struct.pack_into("<HH", gif, 6, side, side)
     webp[24:30] = (side - 1).to_bytes(3, "little") * 2
+    within_sides = webp[:24] + (8192 - 1).to_bytes(3, "little") * 2 + webp[30:]
     frame = bytearray(plain(format="GIF", disposal=2, duration=10))
     struct.pack_into("<HH", frame, frame.rindex(b",\0\0\0\0") + 5, side, side)
     files = {
@@ -149,6 +150,7 @@ def test_a_small_file_of_a_huge_picture_is_turned_away_under_a_memory_cap(tmp_pa
         "gif": gif,
         "gif frame": frame,
         "webp": webp,
+        "webp of legal sides": within_sides,
     }
     for name, file in files.items():
         (tmp_path / name).write_bytes(file)

@@ -254,7 +254,7 @@ async def test_the_prompt_follows_what_the_schedulers_can_read(new_gateway):
         (b"", fates.UNREADABLE),
         (b"<svg/>", fates.UNREADABLE),
         (png_claiming(500, 500), fates.UNREADABLE),
-        (png_claiming(60_000, 60_000), fates.SIDE_TOO_LONG),
+        (png_claiming(60_000, 60_000), fates.PICTURE_TOO_LARGE),
         ("http://127.0.0.1:9/a.png", fates.NOT_INLINE),
         ("file:///a.png", fates.NOT_INLINE),
     ],
