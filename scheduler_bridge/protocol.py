@@ -91,6 +91,7 @@ class Constraint(Data, frozen=True):
 
     kind: Literal["json_schema", "structural_tag"]
     spec: str  # a JSON Schema or an xgrammar structural tag, as JSON text
+    field: str = ""  # where the client's request has it, for messages; empty if the gateway wrote it
 
 
 class Reasoning(Data, frozen=True):

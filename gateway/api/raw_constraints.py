@@ -13,11 +13,11 @@ _decode_object = msgspec.json.Decoder(dict[str, object]).decode
 
 
 def schema_constraint(schema: dict[str, object] | str, field: str) -> Constraint:
-    return Constraint("json_schema", _spec(schema, field))
+    return Constraint("json_schema", _spec(schema, field), field)
 
 
 def tag_constraint(tag: dict[str, object] | str, field: str) -> Constraint:
-    return Constraint("structural_tag", _spec(tag, field))
+    return Constraint("structural_tag", _spec(tag, field), field)
 
 
 def _spec(value: dict[str, object] | str, field: str) -> str:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 from typing import Protocol, TypeAlias
 
+from scheduler_bridge.grammars.client import Grammars
 from scheduler_bridge.protocol import Constraint, EngineInfo, EngineStats, Ids, Output, Submit
 
 
@@ -78,6 +79,10 @@ class Engine(Protocol):
     @property
     def max_batch_requests(self) -> int | None:
         """Its slots, or None for --max-running-requests of them. The scheduler queues the other requests."""
+
+    @property
+    def grammars(self) -> Grammars | None:
+        """Where a constraint is tried before `check` sees it: `grammars_for` its model, or nowhere."""
 
     def why_unable(self, request: Submit) -> str | None:
         """What of a valid request this engine can never serve. Runs on the server's loop."""

@@ -1,10 +1,7 @@
 """A request's life at the scheduler: its acceptance or refusal, its wait, its outputs and its one end."""
 
-import asyncio
 from collections import defaultdict
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from itertools import chain
 
 from msgspec.structs import replace
@@ -12,6 +9,7 @@ from msgspec.structs import replace
 from scheduler_bridge.capacity import why_full
 from scheduler_bridge.engines.interface import Cancel, Channel, Engine, Start
 from scheduler_bridge.errors import LABEL_IN_USE
+from scheduler_bridge.grammars.client import Grammars
 from scheduler_bridge.protocol import (
     Accepted,
     Finish,
@@ -25,10 +23,10 @@ from scheduler_bridge.protocol import (
     ToGateway,
 )
 from scheduler_bridge.server.checks import why_invalid
+from scheduler_bridge.server.constraint_checks import ConstraintChecks
 from scheduler_bridge.server.queue import FairQueue, QueuedRequest
 from scheduler_bridge.server.ranks import Ranks
 
-MAX_COMPILING_CONSTRAINTS = 256
 # Gateways skip cache queries while the backlog last heard is short, so a long prefill is announced at once.
 ANNOUNCED_PREFILL_TOKENS = 16_384
 
@@ -46,15 +44,14 @@ class Dispatcher:
         limits: Limits,
         send: Callable[[bytes, ToGateway], None],
         announce: Callable[[Load], None],
+        grammars: Grammars | None = None,
     ) -> None:
         self.queue = FairQueue(limits.max_running_requests)
         self.ranks = Ranks(engine.info.ranks)
         self.draining = False
         self._engine, self._channel, self._limits = engine, channel, limits
         self._send, self._announce = send, announce
-        self._compiler = ThreadPoolExecutor(2, thread_name_prefix="constraints")
-        self._compiling: dict[str, QueuedRequest] = {}
-        self._compile_jobs = 0  # with those of aborted requests, which stay in the executor's queue
+        self._checks = ConstraintChecks(engine, grammars, self._admit)
         self._announced_queue: dict[str, tuple[int, int]] | None = None
 
     def load(self) -> Load:
@@ -68,7 +65,7 @@ class Dispatcher:
 
     def query_cache(self, prefix_hashes: PrefixHashes) -> list[RankReport]:
         return self.ranks.query_cache(
-            prefix_hashes, chain(self.queue.entries.values(), self._compiling.values())
+            prefix_hashes, chain(self.queue.entries.values(), self._checks.entries.values())
         )
 
     def is_label_in_use(self, owner: str, label: str, group: str) -> bool:
@@ -85,15 +82,11 @@ class Dispatcher:
         elif refusal := self._refusal(entry):
             self._send(entry.peer, refusal)
         else:
-            self._compiling[request.id] = entry
-            self._compile_jobs += 1
-            loop = asyncio.get_running_loop()
-            compiled = loop.run_in_executor(self._compiler, self._compile, entry)
-            compiled.add_done_callback(partial(self._compiled, entry))
+            self._checks.add(entry)
 
     def abort(self, peer: bytes, request_id: str | None = None) -> None:
         """Drop one of a gateway's requests, or all of them. The gateway needs no answer."""
-        for held in (self._compiling, self.queue.entries):
+        for held in (self._checks.entries, self.queue.entries):
             for each in list(held) if request_id is None else [request_id]:
                 if (entry := held.get(each)) and entry.peer == peer:
                     self._drop(entry)
@@ -106,6 +99,13 @@ class Dispatcher:
         self._advance()
         for entry in entries:
             self._send(entry.peer, Outputs([Output(entry.request.id, finish=finish, error=error)]))
+
+    def drain(self) -> None:
+        """Accept nothing more. Requests whose schemas are being checked can go elsewhere at once."""
+        self.draining = True
+        for entry in list(self._checks.entries.values()):
+            self._checks.remove(entry)
+            self._admit(entry)
 
     def deliver(self, outputs: list[Output]) -> None:
         by_peer: defaultdict[bytes, list[Output]] = defaultdict(list)
@@ -123,23 +123,8 @@ class Dispatcher:
         for peer, batch in by_peer.items():
             self._send(peer, Outputs(batch))
 
-    def _compile(self, entry: QueuedRequest) -> None:
-        if entry.request.constraint and entry.request.id in self._compiling:
-            self._engine.check(entry.request.constraint)
-
-    def _compiled(self, entry: QueuedRequest, compiled: asyncio.Future[None]) -> None:
-        self._compile_jobs -= 1
-        error = compiled.exception()
-        if self._compiling.pop(entry.request.id, None) is None:
-            return
-        if error is None:
-            self._admit(entry)
-        else:
-            problem = f"the schema of the reply format or of a strict tool does not compile: {error}"
-            self._send(entry.peer, Refused(entry.request.id, "invalid", problem[:400]))
-
-    def _admit(self, entry: QueuedRequest) -> None:
-        refusal = self._refusal(entry)
+    def _admit(self, entry: QueuedRequest, refusal: Refused | None = None) -> None:
+        refusal = refusal or self._refusal(entry)
         if refusal is None:
             self.queue.add(entry)
             self.ranks.add(entry, self._channel.stats.cache_capacity_tokens)
@@ -152,17 +137,17 @@ class Dispatcher:
         request = entry.request
         if self.draining:
             return Refused(request.id, "draining", "the scheduler is shutting down; try again shortly")
-        if request.id in self.queue.entries or request.id in self._compiling:
+        if request.id in self.queue.entries or request.id in self._checks.entries:
             return Refused(request.id, "invalid", "this wire id is in use")
         if request.label is not None and self.is_label_in_use(request.owner, request.label, request.group):
             return Refused(request.id, "invalid", LABEL_IN_USE)
-        if request.constraint and self._compile_jobs >= MAX_COMPILING_CONSTRAINTS:
-            return Refused(request.id, "full", f"{MAX_COMPILING_CONSTRAINTS} schemas are waiting to compile")
         full = why_full(self._limits, self.load(), request.owner, len(entry.ids))
         return Refused(request.id, "full", full) if full else None
 
     def _drop(self, entry: QueuedRequest) -> None:
-        if self._compiling.pop(entry.request.id, None) is None:
+        if entry.request.id in self._checks.entries:
+            self._checks.remove(entry)
+        else:
             self.queue.remove(entry)
             if entry.running:
                 self._channel.put(Cancel(entry.request.id))

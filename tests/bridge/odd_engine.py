@@ -18,7 +18,7 @@ FAILS = 16  # only that request
 class Odd:
     """Wraps `sim`, and misbehaves as the ODD_* variables and the requests tell it to."""
 
-    max_batch_requests = None
+    max_batch_requests = grammars = None
 
     def __init__(self, sim):
         lacking = os.environ.get("ODD_LACKS", "").split()

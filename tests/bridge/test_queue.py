@@ -1,17 +1,12 @@
 import asyncio
-import itertools
-import threading
 import time
-from types import SimpleNamespace
 
 import pytest
 
 from scheduler_bridge import protocol
 from scheduler_bridge.capacity import why_full
 from scheduler_bridge.client.errors import NotAccepted
-from scheduler_bridge.engines.interface import Channel
-from scheduler_bridge.protocol import Accepted, Constraint, EngineInfo, Limits, Load, Sampling, Submit
-from scheduler_bridge.server.dispatcher import MAX_COMPILING_CONSTRAINTS, Dispatcher
+from scheduler_bridge.protocol import Accepted, Constraint, Limits, Load, Sampling, Submit
 from scheduler_bridge.server.queue import FairQueue, QueuedRequest
 from tests.bridge.rig import Reply, ask, next_message, prompt, until
 
@@ -95,25 +90,14 @@ async def test_a_dead_or_silent_gateway_frees_its_slots(rig, fate):
     assert ("fell silent" in running.log()) == (fate == "silent")
 
 
-async def test_aborted_schemas_count_against_the_limit_until_they_leave_the_compiler():
-    release, sent = threading.Event(), []
-    engine = SimpleNamespace(
-        info=EngineInfo("slow", 100, 99, 50_000, capabilities=frozenset({"constraints"})),
-        why_unable=lambda request: None,
-        check=lambda constraint: release.wait(30),
-    )
-    dispatcher = Dispatcher(
-        engine, Channel(print), Limits(4, 4, 1000), lambda peer, message: sent.append(message), print
-    )
-
-    def submit(number):
-        request = Submit(id=f"{number:032}", sampling=Sampling(1), constraint=Constraint("json_schema", "{}"))
-        dispatcher.submit(QueuedRequest(request, prompt(0), b"peer", 50))
-        return request.id
-
-    for number in range(MAX_COMPILING_CONSTRAINTS + 3):
-        dispatcher.abort(b"peer", submit(number))
-    release.set()
-    assert [message.reason for message in sent] == ["full"] * 3
-    numbers = itertools.count(1000)
-    await until(lambda: submit(next(numbers)) and any(isinstance(message, Accepted) for message in sent))
+def test_a_waiting_schema_counts_as_tokens_once_however_many_requests_share_it():
+    queue, schema = FairQueue(0), Constraint("json_schema", "x" * 4000)
+    entries = [
+        QueuedRequest(Submit(id=str(n), sampling=Sampling(1), constraint=schema), prompt(0)[:5], b"", 5)
+        for n in range(2)
+    ]
+    for each in entries:
+        queue.add(each)
+    assert queue.waiting() == {"": (2, 1010)}
+    queue.remove(entries[0])
+    assert queue.waiting() == {"": (1, 1005)}

@@ -97,7 +97,7 @@ def test_resumed_ids_that_break_the_constraint_end_with_an_error(client):
     ],
 )
 def test_a_constraint_that_does_not_compile_gets_a_short_reason(client, constraint):
-    with pytest.raises(ValueError, match=r"^[^\n]{5,200}$") as refusal:
+    with pytest.raises(ValueError, match=r"^the schema of the reply format[^\n]{20,280}$") as refusal:
         client.engine.check(constraint)
     assert ".cc:" not in str(refusal.value)
     assert client.generate(prompt(5), constraint=constraint).finish == "error"

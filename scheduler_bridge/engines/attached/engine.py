@@ -20,6 +20,7 @@ from scheduler_bridge.engines.embedded.versions import version_warnings
 from scheduler_bridge.engines.embedded.warm_up import own_request
 from scheduler_bridge.engines.interface import Channel, Start
 from scheduler_bridge.errors import EngineDied, StartupError
+from scheduler_bridge.grammars.client import grammars_for
 from scheduler_bridge.model_files import fetch
 from scheduler_bridge.protocol import Constraint, EngineInfo, EngineStats, Output, Reasoning, Sampling, Submit
 from scheduler_bridge.settings import SchedulerSettings
@@ -61,6 +62,7 @@ class AttachedEngine(ABC):
         self._settings = settings
         self._url = base_url(settings.engine_url)
         self._files = fetch(settings.model, settings.revision)
+        self.grammars = grammars_for(self._files)
         self._follows_reasoning = False  # whether it starts a constraint only after `</think>`
         self._cause_of_death: str | None = None
         self._known_constraints: dict[bytes, str | None] = {}  # by digest: why the server refuses it

@@ -1,6 +1,7 @@
 """Chooses each step's work: a token for every reply in progress, then prompts by priority and age."""
 
 from bisect import insort
+from collections.abc import Container
 from operator import attrgetter
 
 from scheduler_bridge.engines.builtin.model import Capacity, Chunk
@@ -27,8 +28,8 @@ class Batcher:
         self._sequences.remove(sequence)
         self._vacate(sequence)
 
-    def plan(self) -> dict[TokenSequence, Chunk]:
-        """Never empty while there is a sequence: the first in order can take any other's pages."""
+    def plan(self, paused: Container[TokenSequence] = ()) -> dict[TokenSequence, Chunk]:
+        """With none paused, it is never empty: the first sequence in order can take any other's pages."""
         for sequence in self._sequences:
             while sequence.decoding and not self._cache.grow(sequence):
                 self._preempt(self._running()[-1])
@@ -38,6 +39,8 @@ class Batcher:
         spare_rows = MAX_SCORED_ROWS  # of logits, beyond the one that each chunk has
         blocked = False  # nobody overtakes a waiting request, or a long prompt would wait for ever
         for sequence in self._sequences:
+            if sequence in paused:
+                continue
             if sequence.slot is None and budget:
                 blocked = blocked or not self._admit(sequence)
             if sequence.slot is None or not (budget or sequence.decoding):

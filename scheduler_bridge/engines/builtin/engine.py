@@ -9,20 +9,24 @@ import torch
 from torch import Tensor
 
 from scheduler_bridge.engines.builtin.batcher import Batcher
-from scheduler_bridge.engines.builtin.grammar import Grammars
 from scheduler_bridge.engines.builtin.model import Model
 from scheduler_bridge.engines.builtin.prefixes import PrefixCache
 from scheduler_bridge.engines.builtin.rules import ReplyRules
 from scheduler_bridge.engines.builtin.sampling import Sampler
 from scheduler_bridge.engines.builtin.sequence import TokenSequence
 from scheduler_bridge.engines.interface import Cancel, Channel, Flush, Start, Stop
+from scheduler_bridge.grammars.client import grammars_for
+from scheduler_bridge.grammars.errors import BadGrammar
+from scheduler_bridge.grammars.matcher import Matcher, await_masks
 from scheduler_bridge.model_files import ModelFiles
 from scheduler_bridge.protocol import Constraint, EngineInfo, EngineStats, Finish, Logprobs, Output, Submit
 
 log = logging.getLogger(__name__)
 
-# What one request's settings can raise, in our code, torch's or xgrammar's.
-REQUEST_FAULTS = (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError)
+# What one request's settings can raise, in our code or torch's, and what its grammar's sockets can.
+REQUEST_FAULTS = (ArithmeticError, LookupError, OSError, RuntimeError, TypeError, ValueError)
+MASK_PATIENCE_S = 0.005  # a step waits this long for new masks, and then runs without those replies
+IDLE_POLL_S = 0.02  # between looks at the commands, while every reply waits for its mask
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,8 @@ class BuiltinEngine:
         self.info = info
         self.max_batch_requests = model.capacity.slots
         self._model, self._device, self._eos_ids = model, device, files.eos_ids
-        self._grammars = Grammars(files)
+        self.grammars = grammars_for(files)
+        self.grammars.keeps_compiled = True
         self._think_end_id = files.added_tokens.get("</think>")
         self._cache = PrefixCache(model.capacity, model.snapshots)
         self._batcher = Batcher(model.capacity, self._cache)
@@ -52,7 +57,7 @@ class BuiltinEngine:
         return None
 
     def check(self, constraint: Constraint) -> None:
-        self._grammars.compile(constraint)
+        self.grammars.check(constraint)
 
     @torch.inference_mode()
     def run(self, channel: Channel) -> None:
@@ -81,7 +86,7 @@ class BuiltinEngine:
         try:
             self._check_limits(start)
             sequence = TokenSequence(request, ids, next(self._arrivals), self.info.context_length)
-            matcher = self._grammars.matcher(request.constraint) if request.constraint else None
+            matcher = self.grammars.matcher(request.constraint) if request.constraint else None
             resumed = ids[len(ids) - request.resumed :].tolist()
             if not request.reasoning and self._think_end_id in resumed:
                 # It has left its reasoning, which the constraint does not cover.
@@ -105,8 +110,19 @@ class BuiltinEngine:
             if not 0 <= each < info.vocab_size:
                 raise ValueError(f"the request names id {each}; ids run from 0 to {info.vocab_size - 1}")
 
+    def _await_masks(self) -> dict[TokenSequence, Matcher]:
+        """The sequences whose next mask is still not there. A step waits for each mask only once."""
+        matchers = {
+            each.sequence: matcher for each in self._replies.values() if (matcher := each.rules.matcher)
+        }
+        await_masks([matcher for matcher in matchers.values() if matcher.ask()], MASK_PATIENCE_S)
+        return {sequence: matcher for sequence, matcher in matchers.items() if not matcher.is_ready()}
+
     def _step(self) -> None:
-        plan = self._batcher.plan()
+        late = self._await_masks()
+        if not (plan := self._batcher.plan(late)):
+            await_masks(late.values(), IDLE_POLL_S, any_will_do=True)
+            return
         try:
             step = self._model.step(list(plan.values()))
         except torch.OutOfMemoryError:
@@ -154,6 +170,8 @@ class BuiltinEngine:
             try:
                 scores.append(reply.sampler.scores(logits, reply.rules.allowed(), reply.sequence.length))
                 scored.append((reply, logits))
+            except BadGrammar as error:
+                self._fail(reply.sequence.id, str(error), invalid=True)
             except REQUEST_FAULTS as error:
                 self._fail(reply.sequence.id, str(error))
         if not scored:
@@ -193,13 +211,16 @@ class BuiltinEngine:
         if finish:
             self._drop(sequence.id)
 
-    def _fail(self, request_id: str, reason: str) -> None:
+    def _fail(self, request_id: str, reason: str, *, invalid: bool = False) -> None:
         self._drop(request_id)
-        self._outputs.append(Output(request_id, finish="error", error=reason.partition("\n")[0]))
+        self._outputs.append(
+            Output(request_id, finish="error", error=reason.partition("\n")[0], invalid=invalid)
+        )
 
     def _drop(self, request_id: str) -> None:
         if reply := self._replies.pop(request_id, None):
             self._batcher.remove(reply.sequence)
+            reply.rules.close()
 
     def _stats(self) -> EngineStats:
         return EngineStats(

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from scheduler_bridge.engines.builtin.grammar import Matcher
+from scheduler_bridge.grammars.matcher import Matcher
 from scheduler_bridge.protocol import Submit
 
 
@@ -27,6 +27,15 @@ class ReplyRules:
         self._taken = 0  # the request's budgets already leave out what was resumed
         for token in resumed:
             self._follow(token)
+
+    @property
+    def matcher(self) -> Matcher | None:
+        """The matcher whose mask must be ready before `allowed` is called."""
+        return None if self._reasoning else self._matcher
+
+    def close(self) -> None:
+        if self._matcher:
+            self._matcher.close()
 
     def allowed(self) -> NDArray[np.bool_] | None:
         """[vocabulary] which ids may come next; None if all."""

@@ -43,6 +43,7 @@ from scheduler_bridge.engines.interface import Channel, Start
 from scheduler_bridge.engines.sglang import launch, requests
 from scheduler_bridge.engines.sglang.state import State, prefill_steps, read_loads
 from scheduler_bridge.errors import StartupError
+from scheduler_bridge.grammars.client import grammars_for
 from scheduler_bridge.images.pictures import Pictures
 from scheduler_bridge.images.vision import offering_images, read_vision
 from scheduler_bridge.model_files import ModelFiles, fetch
@@ -77,6 +78,7 @@ class SGLangEngine:
     def __init__(self, settings: SchedulerSettings) -> None:
         self._settings = settings
         self._files = fetch(settings.model, settings.revision)
+        self.grammars = grammars_for(self._files)
         vision = read_vision(self._files)
         self._pictures = vision and Pictures(vision)
         self._child_failed = False

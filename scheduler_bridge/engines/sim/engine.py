@@ -44,6 +44,7 @@ class Sim:
     """An engine without a model, for load and fault tests. It gives scripted replies or filler."""
 
     max_batch_requests = None
+    grammars = None
 
     def __init__(self, settings: SchedulerSettings, files: ModelFiles) -> None:
         context_length = settings.context_length or files.context_length

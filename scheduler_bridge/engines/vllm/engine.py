@@ -46,6 +46,7 @@ from scheduler_bridge.engines.interface import Channel, Start
 from scheduler_bridge.engines.vllm import launch, requests
 from scheduler_bridge.engines.vllm.steps import StepCounter
 from scheduler_bridge.errors import StartupError
+from scheduler_bridge.grammars.client import grammars_for
 from scheduler_bridge.images.pictures import Pictures
 from scheduler_bridge.images.vision import offering_images, read_vision
 from scheduler_bridge.model_files import ModelFiles, fetch
@@ -114,6 +115,7 @@ class VllmEngine:
     def __init__(self, settings: SchedulerSettings) -> None:
         self._settings = settings
         self._files = fetch(settings.model, settings.revision)
+        self.grammars = grammars_for(self._files)
         vision = read_vision(self._files)
         self._pictures = vision and Pictures(vision)
         self._counter = counter = StepCounter()
