@@ -40,6 +40,9 @@ class SchedulerSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields
     max_queued_tokens: Annotated[int, Meta(ge=1, description="Prompt tokens waiting for the engine.")] = (
         32 * 2**20
     )
+    cache_admission: Annotated[
+        bool, Meta(description="When conversations outgrow the cache, have them take turns in it.")
+    ] = True
 
     chunked_prefill_size: Annotated[
         Annotated[int, Meta(ge=1)] | None,

@@ -35,6 +35,7 @@ def stays(affinity: Affinity, buffer_number: int, tokens: int) -> bool:
         or welcome.instance != affinity.instance
         or link.lagging
         or load.backlog_tokens is None  # an older scheduler reports its backlog only to a cache query
+        or load.held_requests is not None  # only a query shows whether it still has its place in the cache
         or known <= affinity.shared_tokens
     ):
         return False

@@ -1,5 +1,6 @@
 """A request's life at the scheduler: its acceptance or refusal, its wait, its outputs and its one end."""
 
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from itertools import chain
@@ -22,6 +23,7 @@ from scheduler_bridge.protocol import (
     Refused,
     ToGateway,
 )
+from scheduler_bridge.server.cache_admission.admission import CacheAdmission
 from scheduler_bridge.server.checks import why_invalid
 from scheduler_bridge.server.constraint_checks import ConstraintChecks
 from scheduler_bridge.server.queue import FairQueue, QueuedRequest
@@ -47,7 +49,8 @@ class Dispatcher:
         grammars: Grammars | None = None,
     ) -> None:
         self.queue = FairQueue(limits.max_running_requests)
-        self.ranks = Ranks(engine.info.ranks)
+        self._admission = CacheAdmission(engine.info.ranks, limits, engine.info.host_cache_ratio)
+        self.ranks = Ranks(engine.info.ranks, self._admission)
         self.draining = False
         self._engine, self._channel, self._limits = engine, channel, limits
         self._send, self._announce = send, announce
@@ -59,9 +62,23 @@ class Dispatcher:
 
     def load_with_backlog(self) -> Load:
         """The load as gateways get it. It is slower than `load`, because it visits every request."""
-        return replace(
-            self.load(), backlog_tokens=sum(each.to_prefill for each in self.queue.entries.values())
-        )
+        backlog = sum(each.to_prefill for each in self.queue.entries.values())
+        held = self._admission.held_requests if self._admission.is_holding else None
+        return replace(self.load(), backlog_tokens=backlog, held_requests=held)
+
+    def admit_conversations(self) -> None:
+        """Queue the requests that need wait no longer for cache room. Call it many times a second."""
+        admission, stats, now = self._admission, self._channel.stats, time.monotonic()
+        was_holding = admission.is_holding
+        released = admission.release_all(now) if self.draining else admission.tick(stats, now)
+        for request_id, rank in released:
+            entry = self.queue.entries[request_id]
+            entry.held = False
+            if rank != (entry.request.rank or 0):
+                entry.request = replace(entry.request, rank=rank)
+            self._enqueue(entry)
+        if admission.is_holding != was_holding:
+            self._announce(self.load_with_backlog())
 
     def query_cache(self, prefix_hashes: PrefixHashes) -> list[RankReport]:
         return self.ranks.query_cache(
@@ -109,29 +126,45 @@ class Dispatcher:
 
     def deliver(self, outputs: list[Output]) -> None:
         by_peer: defaultdict[bytes, list[Output]] = defaultdict(list)
+        now = time.monotonic()
         for output in outputs:
             # An engine may still send outputs for a request that has been aborted.
             if entry := self.queue.entries.get(output.id):
                 if output.finish == "error":
                     output = replace(output, engine_lives=True)
+                if turn := self._admission.turns.get(output.id):
+                    output = self._admission.observe(turn, output, now)
                 by_peer[entry.peer].append(output)
                 entry.to_prefill = 0
                 if output.finish:
                     self.queue.remove(entry)
+                    self._admission.leave(output.id, now)
         # Announce the new load first, or a client whose reply ends could be refused by an outdated one.
         self._advance()
         for peer, batch in by_peer.items():
             self._send(peer, Outputs(batch))
 
     def _admit(self, entry: QueuedRequest, refusal: Refused | None = None) -> None:
-        refusal = refusal or self._refusal(entry)
-        if refusal is None:
+        if refusal := refusal or self._refusal(entry):
+            self._send(entry.peer, refusal)
+            return
+        arrival = entry.request, entry.ids, entry.peer, time.monotonic()
+        may_be_held = self._admission.is_holding
+        if may_be_held and self._admission.arrive(*arrival):
+            entry.held = True
             self.queue.add(entry)
-            self.ranks.add(entry, self._channel.stats.cache_capacity_tokens)
-            self._advance()
-            if entry.request.prefix_hashes and entry.to_prefill >= ANNOUNCED_PREFILL_TOKENS:
-                self._announce(self.load_with_backlog())
-        self._send(entry.peer, refusal or Accepted(entry.request.id))
+        else:
+            self._enqueue(entry)
+        self._send(entry.peer, Accepted(entry.request.id))
+        if not may_be_held:  # it is only watched, so neither the engine nor the gateway waits for that
+            self._admission.arrive(*arrival)
+
+    def _enqueue(self, entry: QueuedRequest) -> None:
+        self.queue.add(entry)
+        self.ranks.add(entry, self._channel.stats.cache_capacity_tokens)
+        self._advance()
+        if entry.request.prefix_hashes and entry.to_prefill >= ANNOUNCED_PREFILL_TOKENS:
+            self._announce(self.load_with_backlog())
 
     def _refusal(self, entry: QueuedRequest) -> Refused | None:
         request = entry.request
@@ -149,12 +182,14 @@ class Dispatcher:
             self._checks.remove(entry)
         else:
             self.queue.remove(entry)
+            self._admission.leave(entry.request.id, time.monotonic())
             if entry.running:
                 self._channel.put(Cancel(entry.request.id))
 
     def _advance(self) -> None:
         for entry in self.queue.release():
             self._channel.put(Start(entry.request, entry.ids))
+            self._admission.start(entry.request.id, time.monotonic())
         # Gateways refuse early by the load they last heard, so it must be fresh whenever it can refuse.
         queue = self.queue.waiting() if self.queue.running >= self._limits.max_running_requests else None
         if queue != self._announced_queue:

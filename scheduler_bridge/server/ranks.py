@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from scheduler_bridge.prefix_hashes import POSITIONS, hash_count
 from scheduler_bridge.protocol import PrefixHashes, RankReport
+from scheduler_bridge.server.cache_admission.admission import CacheAdmission
 from scheduler_bridge.server.prefixes import Prefixes
 from scheduler_bridge.server.queue import QueuedRequest
 
@@ -16,7 +17,8 @@ UNKNOWN_CAPACITY_TOKENS = 32 * 2**20
 class Ranks:
     """Records the prompts that each rank is sent, and answers cache queries from that record."""
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, admission: CacheAdmission) -> None:
+        self._admission = admission
         self._prefixes = [Prefixes() for _ in range(count)]
 
     def add(self, entry: QueuedRequest, capacity_tokens: int) -> None:
@@ -29,15 +31,19 @@ class Ranks:
 
     def flush(self) -> None:
         self._prefixes = [Prefixes() for _ in self._prefixes]
+        self._admission.flush()
 
     def query_cache(self, prefix_hashes: PrefixHashes, entries: Iterable[QueuedRequest]) -> list[RankReport]:
         prefix_hashes = replace(prefix_hashes, hashes=prefix_hashes.hashes[: len(POSITIONS)])
         now = time.monotonic()
-        requests, backlog = [0] * len(self._prefixes), [0] * len(self._prefixes)
+        requests = [0] * len(self._prefixes)
+        # The wait for cache room counts as backlog, so that gateways of any release route around it.
+        backlog = [self._admission.tokens_ahead(rank, prefix_hashes.hashes) for rank in range(len(requests))]
         for entry in entries:
-            rank = entry.request.rank or 0
-            requests[rank] += 1
-            backlog[rank] += entry.to_prefill
+            if not entry.held:
+                rank = entry.request.rank or 0
+                requests[rank] += 1
+                backlog[rank] += entry.to_prefill
         return [
             replace(
                 prefixes.report(prefix_hashes, now), requests=requests[rank], backlog_tokens=backlog[rank]

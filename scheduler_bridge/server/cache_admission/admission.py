@@ -3,7 +3,9 @@
 from collections import OrderedDict
 from typing import NamedTuple
 
-from scheduler_bridge.prefix_hashes import PrefixHasher, hash_count
+from msgspec.structs import replace
+
+from scheduler_bridge.prefix_hashes import POSITIONS, PrefixHasher, hash_count
 from scheduler_bridge.protocol import EngineStats, Ids, Limits, Output, Submit
 from scheduler_bridge.server.cache_admission.rank import MAX_UNSTREAMED_WAIT_S, MAX_WAIT_S, Rank, Turn
 
@@ -75,10 +77,13 @@ class CacheAdmission:
         if turn := self.turns.get(request_id):
             turn.started_at = now
 
-    def observe(self, turn: Turn, output: Output, now: float) -> None:
+    def observe(self, turn: Turn, output: Output, now: float) -> Output:
+        """Returns the output to send on. A turn's first one says how long it was held."""
         turn.reply_tokens += len(output.ids)
-        if output.finish != "error" and (turn.prefill_s is None or output.cached_tokens is not None):
+        is_first = turn.prefill_s is None
+        if (is_first or output.cached_tokens is not None) and output.finish != "error":
             turn.rank.observe(turn, output, now)
+        return replace(output, held_ms=round(turn.held_s * 1000)) if is_first and turn.held_s else output
 
     def leave(self, request_id: str, now: float) -> None:
         if turn := self.turns.pop(request_id, None):
@@ -107,9 +112,9 @@ class CacheAdmission:
         for rank in self._ranks:
             rank.flush()
 
-    def tokens_ahead(self, rank_number: int, hashes: list[int], prompt_tokens: int) -> int:
+    def tokens_ahead(self, rank_number: int, hashes: list[int]) -> int:
         """What a prompt would wait for at this rank, as the tokens of a backlog that routing avoids."""
-        rank = self._ranks[rank_number]
+        rank, prompt_tokens = self._ranks[rank_number], POSITIONS[max(0, len(hashes) - 1)]
         if not rank.is_holding or prompt_tokens < MIN_TOKENS or rank.has_place_for(hashes):
             return 0
         waiting = sum(turns[-1].prompt_tokens for turns in rank.line.values())

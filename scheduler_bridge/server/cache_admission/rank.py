@@ -71,7 +71,7 @@ class Rank:
         """Take a turn's first output, and the one that has `cached_tokens`."""
         if turn.prefill_s is None:
             # Engines prefill in order, so this one's time began when the last one's ended.
-            turn.prefill_s = now - max(turn.started_at or 0, self._first_output_at)
+            turn.prefill_s = now - max(turn.started_at or turn.arrived_at, self._first_output_at)
             self._first_output_at = now
             turn.conversation.computed_tokens = min(turn.prompt_tokens, turn.conversation.end[0])
         if output.cached_tokens is None:
