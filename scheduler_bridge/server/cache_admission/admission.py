@@ -152,7 +152,8 @@ class CacheAdmission:
         if request.buffer_number is None:
             return PrefixHasher(request.cache_salt).hashes(ids)
         key = peer, request.buffer_number, request.cache_salt
-        hasher = self._hashers[key] = self._hashers.pop(key, None) or PrefixHasher(request.cache_salt)
+        hasher = self._hashers.pop(key, None) or PrefixHasher(request.cache_salt)
+        self._hashers[key] = hasher
         if len(self._hashers) > MAX_HASHERS:
             self._hashers.popitem(last=False)
         return hasher.hashes(ids)
