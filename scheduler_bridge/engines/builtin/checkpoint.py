@@ -47,7 +47,12 @@ def load_checkpoint(
     folder = fetch(settings.model, settings.revision, weights=True).folder
     try:
         loaded: Any = AutoModelForCausalLM.from_pretrained(
-            folder, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+            folder,
+            dtype=dtype,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+            use_kernels=False,  # or it may fetch code from the hub on a GPU
         )
     except (OSError, RuntimeError, SafetensorError) as error:
         raise StartupError(
