@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator
 from fnmatch import translate
 from typing import Any
-from urllib.parse import parse_qs
 
 from gateway.admission.model_name import model_name
 from gateway.http.exchange import Exchange
@@ -53,8 +52,7 @@ class ServedModels:
         """The one that the body's `model` names or, without a body, the URL's `?model=`."""
         if exchange.body:
             return self.named(await model_name(exchange.body))
-        names = parse_qs(exchange.scope["query_string"].decode(errors="replace")).get("model")
-        return self.named(names[-1] if names else None)
+        return self.named(exchange.request.query_params.get("model") or None)
 
     async def call(self, method: str, **arguments: object) -> list[Any]:
         """Ask the connected schedulers of every model. Raises NotAccepted if there are none."""

@@ -2,7 +2,7 @@
 
 import re
 
-from gateway.http.exchange import BufferedResponse, Exchange, Response
+from gateway.http.exchange import Exchange, JsonResponse, Response
 from gateway.model import Model
 from gateway.services import Services
 
@@ -17,4 +17,4 @@ def usual_path(path: str) -> str:
 
 async def balance(services: Services, model: Model, exchange: Exchange) -> Response:
     """Clients test a key with this. Nothing is charged here."""
-    return BufferedResponse(b'{"is_available":true,"balance_infos":[]}')
+    return JsonResponse(b'{"is_available":true,"balance_infos":[]}')

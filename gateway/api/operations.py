@@ -4,9 +4,10 @@ from datetime import UTC, datetime
 from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.responses import PlainTextResponse
 
 from gateway.errors import NotFound, Unavailable
-from gateway.http.exchange import BufferedResponse, Exchange, Response, to_json
+from gateway.http.exchange import Exchange, JsonResponse, Response
 from gateway.model import Model
 from gateway.observe.engines import engine_exposition
 from gateway.services import Services
@@ -16,7 +17,7 @@ CONTEXT_KEYS = ("max_model_len", "context_length", "context_window", "max_contex
 
 
 async def health(services: Services, model: Model, exchange: Exchange) -> Response:
-    return BufferedResponse(b'{"status":"ok"}')
+    return JsonResponse(b'{"status":"ok"}')
 
 
 async def ready(services: Services, model: Model, exchange: Exchange) -> Response:
@@ -26,28 +27,28 @@ async def ready(services: Services, model: Model, exchange: Exchange) -> Respons
     if not model.fleet.ready:
         raise Unavailable(model.fleet.why_unready())
     if not services.models.are_several:
-        return BufferedResponse(b'{"status":"ready"}')
+        return JsonResponse(b'{"status":"ready"}')
     states = {
         each.name: "ready" if each.fleet.ready else each.fleet.why_unready() for each in services.models
     }
-    return BufferedResponse(to_json({"status": "ready", "models": states}))
+    return JsonResponse({"status": "ready", "models": states})
 
 
 async def metrics(services: Services, model: Model, exchange: Exchange) -> Response:
     of_engines = await engine_exposition(link for each in services.models for link in each.fleet.links)
     services.update_gauges()
-    return BufferedResponse(services.metrics.exposition() + of_engines, CONTENT_TYPE_LATEST.encode())
+    return PlainTextResponse(services.metrics.exposition() + of_engines, media_type=CONTENT_TYPE_LATEST)
 
 
 async def list_models(services: Services, model: Model, exchange: Exchange) -> Response:
     listed = [_describe(services, each) for each in services.models]
-    return BufferedResponse(to_json({"object": "list", "data": listed, "has_more": False}))
+    return JsonResponse({"object": "list", "data": listed, "has_more": False})
 
 
 async def get_model(services: Services, model: Model, exchange: Exchange) -> Response:
     """The model that would answer a request with this name."""
-    name = exchange.scope["path"].partition("/models/")[2].rstrip("/")
-    return BufferedResponse(to_json(_describe(services, services.models.named(name))))
+    name = exchange.request.path_params["model"]
+    return JsonResponse(_describe(services, services.models.named(name)))
 
 
 async def not_found(services: Services, model: Model, exchange: Exchange) -> Response:

@@ -4,11 +4,14 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import NamedTuple
 
+from starlette.routing import compile_path
+from starlette.types import Scope
+
 from gateway.api import openai, operations
 from gateway.api.chat.endpoint import chat
 from gateway.api.chat.request import ChatRequest
 from gateway.api.completions import complete
-from gateway.api.deepseek import balance
+from gateway.api.deepseek import balance, usual_path
 from gateway.api.messages.endpoint import count_tokens, messages
 from gateway.api.messages.request import MessagesRequest
 from gateway.api.messages.writer import error_body as messages_error
@@ -45,13 +48,11 @@ ROUTES = {
     "/v1/responses": Route(responses, generates=True),
     "/v1/responses/render": Route(with_stored_items(partial(show_prompt, ResponsesRequest))),
     "/v1/responses/input_tokens": Route(with_stored_items(input_tokens)),
-    "/v1/responses/{id}": Route(stored_response, (*GET, "DELETE")),
     "/v1/messages": Route(messages, generates=True, error_body=messages_error),
     "/v1/messages/count_tokens": Route(count_tokens, error_body=messages_error),
     "/v1/messages/render": Route(partial(show_prompt, MessagesRequest), error_body=messages_error),
     "/v1/completions": Route(complete, generates=True),
     "/v1/models": Route(operations.list_models, GET),
-    "/v1/models/{model}": Route(operations.get_model, GET),
     "/codex/models": Route(catalog, GET),
     "/v1/user/balance": Route(balance, GET),
     "/generate": Route(generate, ("POST", "PUT"), generates=True),
@@ -80,3 +81,23 @@ ROUTES |= {
     "/health_generate": ROUTES["/ready"],
 }
 UNKNOWN = Route(operations.not_found, methods=())
+# Routes with a parameter. A model's name may hold slashes, and a response's id always begins alike.
+PATTERNS = {
+    "/v1/models/{model}": (compile_path("/v1/models/{model:path}")[0], Route(operations.get_model, GET)),
+    "/v1/responses/{id}": (
+        compile_path("/v1/responses/resp_{name}")[0],
+        Route(stored_response, (*GET, "DELETE")),
+    ),
+}
+
+
+def find_route(scope: Scope) -> tuple[str, Route]:
+    """The route's name in logs and metrics, and the route. Sets the scope's `path_params`, if it has any."""
+    path = scope["path"].removeprefix(scope.get("root_path", "")).rstrip("/") or "/"
+    if route := ROUTES.get(path) or ROUTES.get(path := usual_path(path)):
+        return path, route
+    for name, (pattern, route) in PATTERNS.items():
+        if found := pattern.match(path):
+            scope["path_params"] = found.groupdict()
+            return name, route
+    return "other", UNKNOWN

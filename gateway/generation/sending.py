@@ -10,7 +10,7 @@ from gateway.errors import InvalidRequest, RequestError
 from gateway.generation.choice import Choice
 from gateway.generation.generation import Generation
 from gateway.http.direct import Direct
-from gateway.http.exchange import EVENT_STREAM, BufferedResponse, Exchange, to_json
+from gateway.http.exchange import EVENT_STREAM, Exchange, JsonResponse, to_json
 from gateway.reply.events import Event
 from gateway.settings.fields import GatewaySettings
 from gateway.threads import by_size
@@ -96,7 +96,7 @@ class GeneratedResponse:
         body = await by_size(size, lambda: to_json(self._writer.whole()))
         if self._before_end:
             await self._before_end()
-        await BufferedResponse(body, headers=self._headers)(exchange)
+        await exchange.respond(JsonResponse(body), self._headers)
 
     async def _send_stream(self, exchange: Exchange) -> None:
         generation, direct = self._generation, exchange.direct

@@ -59,7 +59,16 @@ def server(running):
 
 
 def test_every_route_but_the_probes_and_the_pages_files_needs_a_key(server):
-    paths = [*ROUTES, "/unknown", "/metrics/", "//metrics", "/%6Detrics", "/health/%2E%2E/metrics"]
+    paths = [
+        *ROUTES,
+        "/v1/models/any",
+        "/v1/responses/resp_1",
+        "/unknown",
+        "/metrics/",
+        "//metrics",
+        "/%6Detrics",
+        "/health/%2E%2E/metrics",
+    ]
     open_paths = {
         path
         for path in paths

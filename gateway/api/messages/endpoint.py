@@ -5,7 +5,7 @@ from gateway.api.messages.web_search import answer_search
 from gateway.api.messages.writer import MessagesWriter
 from gateway.api.pipeline import generate, prompt_ids
 from gateway.generation.sending import GeneratedResponse
-from gateway.http.exchange import BufferedResponse, Exchange, Response, to_json
+from gateway.http.exchange import Exchange, JsonResponse, Response
 from gateway.model import Model
 from gateway.services import Services
 
@@ -20,4 +20,4 @@ async def messages(services: Services, model: Model, exchange: Exchange) -> Resp
 
 async def count_tokens(services: Services, model: Model, exchange: Exchange) -> Response:
     ids = await prompt_ids(model, exchange, MessagesRequest)
-    return BufferedResponse(to_json({"input_tokens": len(ids)}))
+    return JsonResponse({"input_tokens": len(ids)})

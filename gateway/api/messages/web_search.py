@@ -3,19 +3,21 @@
 The gateway searches nothing. Were the model to answer, the agent would take what it invents for results.
 """
 
+from starlette.responses import PlainTextResponse
+
 from gateway.api.messages.request import MessagesRequest
 from gateway.api.messages.tools import decode_tools
 from gateway.api.messages.writer import sse_event
 from gateway.conversation.parts import BILLING_PREFIX
 from gateway.history.reading import split
-from gateway.http.exchange import EVENT_STREAM, BufferedResponse, Exchange, to_json
+from gateway.http.exchange import EVENT_STREAM, Exchange, JsonResponse, Response
 from scheduler_bridge.client.fleet import new_wire_id
 
 MAX_SEARCH_BYTES = 8 * 1024  # a search is a query and three sentences of system text
 ADVICE = "Web search is unavailable on this server, and nothing was searched. Do not try it again."
 
 
-def answer_search(exchange: Exchange, model: str) -> BufferedResponse | None:
+def answer_search(exchange: Exchange, model: str) -> Response | None:
     """None for any other request, such as that of a chat which merely offers the tool."""
     body = exchange.body
     if len(body) > MAX_SEARCH_BYTES or b'"web_search_' not in body:
@@ -31,7 +33,7 @@ def answer_search(exchange: Exchange, model: str) -> BufferedResponse | None:
     return _unavailable(model, stream=bool(request.stream))
 
 
-def _unavailable(model: str, *, stream: bool) -> BufferedResponse:
+def _unavailable(model: str, *, stream: bool) -> Response:
     """As Anthropic's API reports it."""
     key = new_wire_id()
     call_id, error = f"srvtoolu_{key}", {"type": "web_search_tool_result_error", "error_code": "unavailable"}
@@ -44,7 +46,7 @@ def _unavailable(model: str, *, stream: bool) -> BufferedResponse:
     message = {"id": f"msg_{key}", "type": "message", "role": "assistant", "model": model, "usage": usage}
     if not stream:
         content = [*blocks, {"type": "text", "text": ADVICE}]
-        return BufferedResponse(to_json({**message, "content": content, **ending}))
+        return JsonResponse({**message, "content": content, **ending})
 
     events = [sse_event("message_start", message={**message, "content": [], **dict.fromkeys(ending)})]
     for index, block in enumerate([*blocks, {"type": "text", "text": ""}]):
@@ -54,4 +56,4 @@ def _unavailable(model: str, *, stream: bool) -> BufferedResponse:
             events.append(sse_event("content_block_delta", index=index, delta=delta))
         events.append(sse_event("content_block_stop", index=index))
     events += sse_event("message_delta", delta=ending, usage=usage), sse_event("message_stop")
-    return BufferedResponse(b"".join(events), EVENT_STREAM)
+    return PlainTextResponse(b"".join(events), media_type=EVENT_STREAM.decode())

@@ -3,11 +3,12 @@
 from typing import Any
 
 import msgspec
+from starlette.responses import PlainTextResponse
 
 from gateway.api.status.stopping import stop_key, stop_request
 from gateway.api.token_lists import read_request
 from gateway.errors import Forbidden, InvalidRequest, NotFound
-from gateway.http.exchange import BufferedResponse, Exchange, Response, to_json
+from gateway.http.exchange import Exchange, JsonResponse, Response
 from gateway.model import Model
 from gateway.services import Services
 from gateway.version import VERSION
@@ -34,7 +35,7 @@ async def abort_request(services: Services, model: Model, exchange: Exchange) ->
         aborted = await stop_request(services, exchange, request.id)
     else:
         aborted = await _abort_own(services, exchange, request)
-    return BufferedResponse(to_json({"aborted": aborted}))
+    return JsonResponse({"aborted": aborted})
 
 
 async def _abort_own(services: Services, exchange: Exchange, request: AbortRequest) -> int:
@@ -57,38 +58,34 @@ async def flush_cache(services: Services, model: Model, exchange: Exchange) -> R
         raise InvalidRequest(
             "the cache was not flushed, because requests are running; try again when they end"
         )
-    return BufferedResponse(b"Cache flushed.\n", b"text/plain; charset=utf-8")
+    return PlainTextResponse("Cache flushed.\n")
 
 
 async def model_info(services: Services, model: Model, exchange: Exchange) -> Response:
     config = model.files.config
-    return BufferedResponse(
-        to_json(
-            {
-                **_names(model),
-                "is_generation": True,
-                "model_type": config.get("model_type"),
-                "architectures": config.get("architectures"),
-                "vocab_size": model.limits.vocab_size,
-            }
-        )
+    return JsonResponse(
+        {
+            **_names(model),
+            "is_generation": True,
+            "model_type": config.get("model_type"),
+            "architectures": config.get("architectures"),
+            "vocab_size": model.limits.vocab_size,
+        }
     )
 
 
 async def server_info(services: Services, model: Model, exchange: Exchange) -> Response:
     info = model.fleet.info
-    return BufferedResponse(
-        to_json(
-            {
-                **_names(model),
-                "version": VERSION,
-                "tokenizer_backend": model.encoder.path,
-                "max_req_input_len": model.limits.max_prompt_tokens,
-                "engine": info and info.engine,
-                "cuda_graph_prefill_max_context": info and info.graph_max_context,
-                "schedulers": [_scheduler(link) for link in model.fleet.links],
-            }
-        )
+    return JsonResponse(
+        {
+            **_names(model),
+            "version": VERSION,
+            "tokenizer_backend": model.encoder.path,
+            "max_req_input_len": model.limits.max_prompt_tokens,
+            "engine": info and info.engine,
+            "cuda_graph_prefill_max_context": info and info.graph_max_context,
+            "schedulers": [_scheduler(link) for link in model.fleet.links],
+        }
     )
 
 

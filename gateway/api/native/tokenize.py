@@ -12,7 +12,7 @@ from gateway.api.pipeline import prompt_ids
 from gateway.api.token_lists import Prompts, ids_json, is_batch, read_request, rows_of, texts_of, to_ids
 from gateway.conversation.parts import NULL
 from gateway.errors import InvalidRequest, PromptTooLong
-from gateway.http.exchange import BufferedResponse, Exchange, Response, to_json
+from gateway.http.exchange import Exchange, JsonResponse, Response, to_json
 from gateway.model import Model
 from gateway.services import Services
 from gateway.threads import by_size
@@ -53,7 +53,7 @@ async def tokenize(services: Services, model: Model, exchange: Exchange) -> Resp
         )
         return to_json({**answer, "max_model_len": model.limits.context_length})
 
-    return BufferedResponse(await by_size(len(exchange.body), write))
+    return JsonResponse(await by_size(len(exchange.body), write))
 
 
 async def detokenize(services: Services, model: Model, exchange: Exchange) -> Response:
@@ -65,7 +65,7 @@ async def detokenize(services: Services, model: Model, exchange: Exchange) -> Re
         texts = texts_of(model, rows, request.skip_special_tokens, "tokens")
         return to_json({"text": texts if is_batch(prompts) else texts[0]})
 
-    return BufferedResponse(await by_size(len(exchange.body), write))
+    return JsonResponse(await by_size(len(exchange.body), write))
 
 
 async def _ids(model: Model, prompts: Prompts, field: str, add_special_tokens: bool) -> list[Ids]:

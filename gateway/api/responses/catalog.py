@@ -5,7 +5,7 @@ An entry has to bring instructions, and they replace Codex's own.
 
 from importlib.resources import files
 
-from gateway.http.exchange import BufferedResponse, Exchange, Response, to_json
+from gateway.http.exchange import Exchange, JsonResponse, Response
 from gateway.json_types import JsonObject
 from gateway.model import Model
 from gateway.services import Services
@@ -16,7 +16,7 @@ MAX_OUTPUT_TOKENS = 10_000  # of a tool, past which Codex cuts it
 
 
 async def catalog(services: Services, model: Model, exchange: Exchange) -> Response:
-    return BufferedResponse(to_json({"models": [_entry(*each) for each in enumerate(services.models, 1)]}))
+    return JsonResponse({"models": [_entry(*each) for each in enumerate(services.models, 1)]})
 
 
 def _entry(rank: int, model: Model) -> JsonObject:

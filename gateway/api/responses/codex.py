@@ -5,6 +5,7 @@ end the turn and reports more tokens than its window, it compacts its history an
 """
 
 import msgspec
+from starlette.responses import PlainTextResponse
 
 from gateway.admission.decoding import decode_body
 from gateway.api.responses.envelope import ResponseEnvelope, ResponseObject, usage_body
@@ -14,7 +15,7 @@ from gateway.conversation.turns import Assistant, Defaults
 from gateway.errors import PromptTooLong, UnfinishedCall
 from gateway.generation.generation import Generation, Usage
 from gateway.generation.limits import TokenLimits
-from gateway.http.exchange import EVENT_STREAM, BufferedResponse, Exchange
+from gateway.http.exchange import EVENT_STREAM, Exchange, Response
 from gateway.json_types import JsonObject
 from gateway.threads import by_size
 from scheduler_bridge.client.fleet import new_wire_id
@@ -44,7 +45,7 @@ def max_tokens_to_summarize(limits: TokenLimits) -> int:
     return min(limits.context_length - room, limits.max_prompt_tokens)
 
 
-async def ask_to_compact(exchange: Exchange, error: PromptTooLong, model: str) -> BufferedResponse | None:
+async def ask_to_compact(exchange: Exchange, error: PromptTooLong, model: str) -> Response | None:
     """None where only the real error will do."""
     if not await _can_compact(exchange.body):
         return None
@@ -54,7 +55,7 @@ async def ask_to_compact(exchange: Exchange, error: PromptTooLong, model: str) -
     completed = envelope.event(
         "response.completed", response=_overflowed(envelope, [], Usage(error.tokens, 0, 0, 0))
     )
-    return BufferedResponse(created + completed, EVENT_STREAM)
+    return PlainTextResponse(created + completed, media_type=EVENT_STREAM.decode())
 
 
 class CodexWriter(ResponsesWriter):

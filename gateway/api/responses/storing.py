@@ -4,7 +4,6 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from functools import partial
-from urllib.parse import parse_qs
 
 import msgspec
 from msgspec import Raw
@@ -17,7 +16,7 @@ from gateway.api.responses.request import ResponsesRequest
 from gateway.errors import NotFound, UnsupportedField, excerpt
 from gateway.history.reading import Parsed
 from gateway.history.spans import item_ends, offset_in
-from gateway.http.exchange import BufferedResponse, Exchange, Response, to_json
+from gateway.http.exchange import Exchange, JsonResponse, Response, to_json
 from gateway.model import Model
 from gateway.services import Services
 from gateway.state.chunks import SharedText
@@ -72,16 +71,16 @@ class Storing:
 
 async def stored_response(services: Services, model: Model, exchange: Exchange) -> Response:
     """`GET` and `DELETE /v1/responses/ID`."""
-    id = exchange.scope["path"].rstrip("/").rpartition("/")[2]
+    id = f"resp_{exchange.request.path_params['name']}"
     store, owner, name = services.responses, exchange.key.name, response_name(id)
-    if parse_qs(exchange.scope["query_string"].lower()).get(b"stream") == [b"true"]:
+    if exchange.request.query_params.get("stream", "").lower() == "true":
         raise UnsupportedField("stream", "a stored response is returned whole")
     if store and name:
         if exchange.scope["method"] == "DELETE":
             if await store.delete(owner, name):
-                return BufferedResponse(to_json({"id": id, "object": "response", "deleted": True}))
+                return JsonResponse({"id": id, "object": "response", "deleted": True})
         elif found := await store.get(owner, name):
-            return BufferedResponse(await by_size(sum(map(len, found)), partial(_whole, found)))
+            return JsonResponse(await by_size(sum(map(len, found)), partial(_whole, found)))
     raise NotFound(f"response {excerpt(id)} is not stored: it never was, has expired, or was deleted")
 
 

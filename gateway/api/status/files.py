@@ -2,27 +2,28 @@
 
 from pathlib import Path
 
+from starlette.responses import PlainTextResponse
+
 from gateway.http.browsers import refuse_other_hosts
-from gateway.http.exchange import BufferedResponse, Exchange, Response
+from gateway.http.exchange import Exchange, Response
 from gateway.model import Model
 from gateway.services import Services
 
-_TYPES = {".html": b"text/html", ".css": b"text/css", ".js": b"text/javascript", ".svg": b"image/svg+xml"}
-_HEADERS = (
+_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_HEADERS = {
     # No inline script, nothing from another host, and no frame around the Stop buttons.
-    (
-        b"content-security-policy",
-        b"default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
-        b"base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'",
+    "content-security-policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+        "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
     ),
-    (b"x-content-type-options", b"nosniff"),
-    (b"cache-control", b"no-cache"),
-)
+    "x-content-type-options": "nosniff",
+    "cache-control": "no-cache",
+}
 
 # By route. They are read once, so that a gateway keeps serving its own page while it is being upgraded.
 FILES = {
-    "/" if path.suffix == ".html" else f"/status/{path.name}": BufferedResponse(
-        path.read_bytes(), _TYPES[path.suffix] + b"; charset=utf-8", headers=_HEADERS
+    "/" if path.suffix == ".html" else f"/status/{path.name}": PlainTextResponse(
+        path.read_bytes(), headers=_HEADERS, media_type=_TYPES[path.suffix]
     )
     for path in Path(__file__).with_name("page").iterdir()
     if path.suffix in _TYPES

@@ -1,8 +1,6 @@
 """What the routes behind the status page have in common."""
 
-from starlette.requests import Request
-
-from gateway.http.exchange import BufferedResponse, Exchange, to_json
+from gateway.http.exchange import Exchange, JsonResponse
 
 
 def visible_key(exchange: Exchange) -> str | None:
@@ -11,9 +9,9 @@ def visible_key(exchange: Exchange) -> str | None:
 
 
 def query(exchange: Exchange, name: str) -> str:
-    return Request(exchange.scope).query_params.get(name, "")
+    return exchange.request.query_params.get(name, "")
 
 
-def private_json(value: object) -> BufferedResponse:
+def private_json(value: object) -> JsonResponse:
     """A cache on the way does not know that `x-api-key` decides what the answer holds."""
-    return BufferedResponse(to_json(value), headers=((b"cache-control", b"no-store"),))
+    return JsonResponse(value, headers={"cache-control": "no-store"})
