@@ -6,7 +6,7 @@ import struct
 from contextlib import suppress
 from io import BytesIO
 
-from PIL import ExifTags, GifImagePlugin, Image, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
+from PIL import ExifTags, GifImagePlugin, Image, JpegImagePlugin, PngImagePlugin, TiffTags, WebPImagePlugin
 
 from scheduler_bridge.images.vision import Size, at_low_detail
 
@@ -15,6 +15,10 @@ MAX_SIDE = 8192
 MAX_WEBP_PIXELS = 4096 * 4096
 # Each scan of a progressive JPEG is a pass over the whole picture, and takes a few bytes. Cameras write ten.
 MAX_JPEG_SCANS = 500
+# Pillow walks a file's chunks, segments and padding in Python, with one to four reads for each.
+MAX_HEADER_READS, MAX_READS = 2**13, 2**17
+MAX_EXIF_SEGMENTS = 64  # Pillow joins a JPEG's in quadratic time. Cameras write one
+_EXIF = b"Exif\0\0"
 
 # What makes a picture upright, by its EXIF orientation. From 5 on, width and height change places.
 TURNS = {
@@ -36,6 +40,24 @@ class TooLarge(Exception):
     """The header gives a side of more than `MAX_SIDE` pixels, or more than `MAX_WEBP_PIXELS` in a WebP."""
 
 
+class _CountedFile(BytesIO):
+    """Gives up on a file that is cut into far more pieces than any encoder makes."""
+
+    reads_left = MAX_HEADER_READS
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        self.reads_left -= 1
+        if self.reads_left < 0:
+            raise Unreadable
+        return super().read(size)
+
+
+class _Jpeg(JpegImagePlugin.JpegImageFile):
+    def getexif(self) -> Image.Exif:
+        """Pillow asks as it opens the file, only to learn the resolution. See `_orientation`."""
+        return Image.Exif()
+
+
 def image_digest(file: bytes, *, low_detail: bool) -> bytes:
     """Names a picture in every cache. Clients choose the bytes, so it must resist collisions."""
     digest = hashlib.sha256(b"low" if low_detail else b"all")
@@ -45,8 +67,9 @@ def image_digest(file: bytes, *, low_detail: bool) -> bytes:
 
 def read_header(file: bytes) -> Image.Image:
     """An image that knows its size, and has no pixels yet. The format is told by content."""
+    source = _CountedFile(file)
     try:
-        image = _open(file)
+        image = _open(file, source)
     except Image.DecompressionBombError:
         raise TooLarge from None
     except (TooLarge, Unreadable, MemoryError):
@@ -54,6 +77,7 @@ def read_header(file: bytes) -> Image.Image:
     except Exception as error:  # Pillow's parsers raise many types
         raise Unreadable from error
     _check_size(image.size)
+    source.reads_left = MAX_READS
     return image
 
 
@@ -65,9 +89,23 @@ def decode(image: Image.Image) -> int:
         raise
     except Exception as error:
         raise Unreadable from error
-    with suppress(Exception):  # broken metadata does not spoil a picture
-        if (orientation := image.getexif().get(ExifTags.Base.Orientation)) in TURNS:
-            return int(orientation)
+    with suppress(struct.error, TypeError):  # broken metadata does not spoil a picture
+        return _orientation(image.info.get("exif", b""))
+    return 1
+
+
+def _orientation(exif: bytes) -> int:
+    """Pillow would copy every entry's data, and log a warning for each that is broken."""
+    tiff = memoryview(exif)[len(_EXIF) if exif.startswith(_EXIF) else 0 :]
+    order = "<" if bytes(tiff[:2]) == b"II" else ">"
+    (at,) = struct.unpack_from(f"{order}I", tiff, 4)
+    (count,) = struct.unpack_from(f"{order}H", tiff, at)
+    entry = struct.Struct(f"{order}HH4x4s")  # a tag, a type, a count, and the value
+    for index in range(count):
+        tag, kind, value = entry.unpack_from(tiff, at + 2 + index * entry.size)
+        if tag == ExifTags.Base.Orientation:
+            (orientation,) = struct.unpack_from(order + ("I" if kind == TiffTags.LONG else "H"), value)
+            return orientation if orientation in TURNS else 1
     return 1
 
 
@@ -77,21 +115,23 @@ def shown_size(size: Size, orientation: int, *, low_detail: bool) -> Size:
     return at_low_detail(upright) if low_detail else upright
 
 
-def _open(file: bytes) -> Image.Image:
+def _open(file: bytes, source: BytesIO) -> Image.Image:
     """Pillow may allocate a canvas to open an animated format, so those sizes are read here first."""
     if file.startswith(b"\x89PNG\r\n\x1a\n"):
         if file[12:16] == b"IHDR":
             _check_size(struct.unpack_from(">II", file, 16))
-        return PngImagePlugin.PngImageFile(BytesIO(file))
+        return PngImagePlugin.PngImageFile(source)
     if file.startswith((b"GIF87a", b"GIF89a")):
         _check_size(_gif_size(file))
-        return GifImagePlugin.GifImageFile(BytesIO(file))
+        return GifImagePlugin.GifImageFile(source)
     if file.startswith(b"RIFF") and file[8:12] == b"WEBP":
         _check_size(size := _webp_size(file))
         if math.prod(size) > MAX_WEBP_PIXELS:
             raise TooLarge
-        return WebPImagePlugin.WebPImageFile(BytesIO(file))
-    image = JpegImagePlugin.JpegImageFile(BytesIO(file))
+        return WebPImagePlugin.WebPImageFile(source)
+    if file.count(_EXIF) > MAX_EXIF_SEGMENTS:
+        raise Unreadable
+    image = _Jpeg(source)
     if image.info.get("progressive") and file.count(b"\xff\xda") > MAX_JPEG_SCANS:
         raise Unreadable
     return image
@@ -100,14 +140,14 @@ def _open(file: bytes) -> Image.Image:
 def _gif_size(file: bytes) -> Size:
     """The screen's, or more if the first frame reaches past it."""
     screen_width, screen_height, flags = struct.unpack_from("<HHB", file, 6)
-    at = 13 + (6 << (flags & 7) if flags & 0x80 else 0)  # past the palette
-    while file[at] != ord(","):  # which opens a frame
-        if file[at] == ord("!"):  # an extension: its label, and blocks that begin with their length
-            at += 2
-            while file[at]:
-                at += 1 + file[at]
-        at += 1
-    left, top, width, height = struct.unpack_from("<4H", file, at + 1)
+    rest = _CountedFile(file)
+    rest.seek(13 + (6 << (flags & 7) if flags & 0x80 else 0))  # past the palette
+    while (opener := rest.read(1)[0]) != ord(","):  # which opens a frame
+        if opener == ord("!"):  # an extension: its label, and blocks that begin with their length
+            rest.read(1)
+            while length := rest.read(1)[0]:
+                rest.read(length)
+    left, top, width, height = struct.unpack("<4H", rest.read(8))
     return max(screen_width, left + width), max(screen_height, top + height)
 
 
