@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 CHAT, COMPLETIONS, GENERATE = "/v1/chat/completions", "/v1/completions", "/generate"
+RESPONSES = "/v1/responses"
 HELLO = '{"role":"user","content":"Hello"}'
 LONG_INTEGER, SLOW_FLOAT = "9" * 4299, "1.2345e-300"
 
@@ -37,6 +38,11 @@ def chat(messages: str = HELLO, options: str = "") -> str:
 def with_tools(schema: str, count: int = 1) -> str:
     tool = f'{{"type":"function","function":{{"name":"t#","parameters":{schema}}}}}'
     return chat(options=f'"tools":[{numbered(tool, count)}],')
+
+
+def repeating(options: str) -> str:
+    """A response repeats its request's options, twice if it is streamed, and is stored with them."""
+    return f'{{"input":"Hello","max_output_tokens":1,"stream":true,{options}}}'
 
 
 def with_calls(arguments: str, count: int) -> str:
@@ -92,6 +98,15 @@ BODIES = {
     "24,900 floats in a schema": CostlyBody(CHAT, lambda: with_tools(enum(SLOW_FLOAT, 24_900))),
     "100,000 tools": CostlyBody(CHAT, lambda: with_tools("null", 100_000), 400, "at most 16384"),
     "16,384 tools": CostlyBody(CHAT, lambda: with_tools('{"type":"object"}', 16_384)),
+    "80,000 hosted tools, repeated": CostlyBody(
+        RESPONSES, lambda: repeating('"tools":' + repeated('{"type":"x"}', 80_000))
+    ),
+    "a tool of 80,000 unknown keys, repeated": CostlyBody(
+        RESPONSES, lambda: repeating(f'"tools":[{{"name":"t",{members(80_000)[1:]}]')
+    ),
+    "40 MB in a tool's unknown field": CostlyBody(
+        RESPONSES, lambda: repeating(f'"tools":[{{"name":"t","x":"{"a" * 40_000_000}"}}]')
+    ),
     "4.6 million lone surrogates": CostlyBody(CHAT, lambda: with_text("\\ud800 " * 4_600_000), *TOO_LONG),
     "30 MB of text, with one emoji": CostlyBody(
         CHAT, lambda: with_text("word " * 6_000_000 + "😀"), *TOO_LONG

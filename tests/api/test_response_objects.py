@@ -155,3 +155,11 @@ def test_codex_is_told_that_usage_counts_past_reasoning(http):
     assert (
         "x-reasoning-included" in http.post("/responses", json=ASK | {"stream": True}, headers=codex).headers
     )
+
+
+def test_a_field_past_a_mebibyte_is_repeated_as_if_unstated(http):
+    long = "a" * 2**20
+    fields = {"tools": [READ | {"ignored": long}], "metadata": {"a": long}, "prompt_cache_key": long + "a"}
+    response = create(http, **fields, safety_identifier="ann")
+    assert [response[name] for name in (*fields, "safety_identifier")] == [[], {}, None, "ann"]
+    assert response["output"][-1]["name"] == "read"

@@ -3,8 +3,9 @@
 from msgspec import Raw
 
 from gateway.api.responses.reasoning import ReasoningForms
-from gateway.conversation.parts import NULL
+from gateway.conversation.parts import NULL, read_object
 from gateway.conversation.request import ConversationRequest, ReasoningOptions
+from gateway.json_types import JsonObject
 
 
 class RefersToStored(Exception):
@@ -28,6 +29,9 @@ class ResponseOptions(ConversationRequest, kw_only=True):
     metadata: Raw = NULL
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
+
+    def read_metadata(self) -> JsonObject | None:
+        return read_object(self.metadata, "metadata")
 
     def summary(self) -> str | None:
         asked = self.reasoning and (self.reasoning.summary or self.reasoning.generate_summary)
