@@ -1,7 +1,7 @@
 """HTTP to the server at `--engine-url`."""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from typing import Any
 
 import aiohttp
@@ -67,19 +67,9 @@ class EngineClient:
             if not body["stream"]:
                 yield orjson.loads(await response.read())
                 return
-            # aiohttp's own lines have a limit, and one event may hold a whole prompt.
-            pending = bytearray()
-            async for data in response.content.iter_any():
-                pending += data
-                if b"\n" not in data:
-                    continue
-                *lines, pending = pending.split(b"\n")
-                for line in lines:
-                    if line.startswith(b"data: {"):
-                        event = orjson.loads(line[6:])
-                        if error := event.get("error"):
-                            raise ErrorAnswer(error.get("code") or 500, error.get("message") or "")
-                        yield event
+            async with aclosing(read_events(response.content.iter_any())) as events:
+                async for event in events:
+                    yield event
 
     @asynccontextmanager
     async def _request(
@@ -101,6 +91,29 @@ class EngineClient:
             raise Unreachable("it did not answer in time") from error
         except aiohttp.ClientError as error:
             raise Unreachable(one_line(str(error) or repr(error))) from error
+
+
+async def read_events(chunks: AsyncIterator[bytes]) -> AsyncGenerator[Any, None]:
+    """aiohttp's own lines have a limit, and one event may hold a whole prompt."""
+    pending = bytearray()
+    async for data in chunks:
+        pending += data
+        if b"\n" not in data:
+            continue
+        *lines, pending = pending.split(b"\n")
+        for line in lines:
+            if line.startswith((b"data: {", b"data:{")):
+                event = orjson.loads(line[len(b"data:") :])
+                if error := event.get("error"):
+                    raise _error_answer(error)
+                yield event
+
+
+def _error_answer(error: object) -> ErrorAnswer:
+    """A proxy on the way may write the error as a string, or its code as a word."""
+    fields = error if isinstance(error, dict) else {"message": error}
+    code = fields.get("code")
+    return ErrorAnswer(code if type(code) is int and code else 500, str(fields.get("message") or ""))
 
 
 def _message(body: bytes) -> str:
