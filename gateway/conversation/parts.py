@@ -18,7 +18,7 @@ from gateway.errors import BodyTooLarge, InvalidRequest, excerpt
 MAX_NESTING = 128
 NULL = Raw(b"null")
 CUSTOM_PARAMETERS = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
-IMAGES = frozenset({"image", "image_url", "input_image"})
+IMAGES = frozenset({"image", "image_url", "input_image", "computer_screenshot"})
 ATTACHMENTS = {
     **dict.fromkeys(IMAGES, "image"),
     "document": "document",
@@ -87,12 +87,14 @@ def _part_text(part: ContentPart | str, unknown: UnknownTypes, image: ReadImage 
 def output_text(
     output: str | Sequence[ContentPart | str] | dict[str, Raw] | None,
     unknown: UnknownTypes,
-    image: ReadImage | None = None,
+    image: ReadImage,
 ) -> str:
-    """A tool's result. An object is shown as JSON."""
-    if isinstance(output, dict):
-        return msgspec.json.encode(output).decode(errors="replace")
-    return join_parts(output, unknown, image=image)
+    """A tool's result. An object is shown as JSON, unless it is an image part."""
+    if not isinstance(output, dict):
+        return join_parts(output, unknown, image=image)
+    if read_text(output.get("type", NULL)) in IMAGES and output.keys() & {"image_url", "source", "file_id"}:
+        return image(output.get("image_url", output.get("source", NULL)), output.get("detail", NULL))
+    return msgspec.json.encode(output).decode(errors="replace")
 
 
 def without_billing_line(text: str) -> str:

@@ -287,6 +287,7 @@ BASE64 = base64.b64encode(plain((7, 7))).decode()
         (RESPONSES, {"type": "input_image", "file_id": "file-1"}, "not_inline"),
         (MESSAGES, {"type": "image", "source": {"type": "file", "file_id": "file-1"}}, "not_inline"),
         (MESSAGES, {"type": "image"}, "not_inline"),
+        (MESSAGES, image_part(MESSAGES, data_url(plain())), "shown"),
         (MESSAGES, image_part(CHAT, plain()), "shown"),
     ],
 )
@@ -304,6 +305,26 @@ async def test_a_computer_calls_screenshot_is_shown(new_gateway):
         RESPONSES, user("Hi"), call, {"type": "computer_call_output", "call_id": "a", "output": output}
     )
     assert f"<tool_result>{IMAGE}</tool_result>" in await new_gateway().text(RESPONSES, sent)
+
+
+@pytest.mark.parametrize("path", [MESSAGES, RESPONSES])
+async def test_a_result_that_is_one_bare_image_is_shown_and_not_spelled_out(new_gateway, path):
+    sent = body(path, *call_and_result(path, "a", image_part(path, plain())))
+    assert f"<tool_result>{IMAGE}</tool_result>" in await new_gateway().text(path, sent)
+
+
+@pytest.mark.parametrize(("max_images", "omission"), [(9, MISPLACED), (0, TEXT_ONLY)])
+async def test_an_image_in_messages_system_field_is_counted_once_on_every_turn(
+    new_gateway, max_images, omission
+):
+    gateway, items = new_gateway(max_images=max_images), [user(text_part(MESSAGES, LONG_TEXT))]
+    system = [text_part(MESSAGES, LONG_TEXT), image_part(MESSAGES, plain())]
+    for number in range(4):
+        prompt = await gateway.send(MESSAGES, body(MESSAGES, *items) | {"system": system})
+        assert omission.placeholder in gateway.spell(prompt)
+        assert gateway.record.images == {omission.outcome: 1}
+        items += call_and_result(MESSAGES, f"call_{number}", "Done")
+    assert prompt.is_next_turn
 
 
 @pytest.mark.parametrize("path", PATHS)

@@ -1,5 +1,7 @@
 """The items and blocks that clients send beside plain messages, calls and results."""
 
+import json
+
 import pytest
 
 from gateway.conversation.turns import Assistant, Defaults, ToolCall, ToolResult, User
@@ -100,6 +102,18 @@ def test_shell_call_from_another_model_is_shown_with_its_output():
         Assistant(calls=(ToolCall("1", "shell", {"commands": ["ls"]}),)),
         ToolResult("1", '[{"stdout": "a.txt"}]'),
     ]
+
+
+@pytest.mark.parametrize("result", [{"degrees": 7}, {"type": "image", "path": "a.png"}])
+def test_result_that_is_an_object_is_shown_as_json(result):
+    blocks = [{"type": "tool_result", "tool_use_id": "1", "content": result}]
+    expected = [ToolResult("1", json.dumps(result, separators=(",", ":")))]
+    for path in (CHAT, MESSAGES):
+        assert read(path, {"messages": [{"role": "user", "content": blocks}]}).turns == expected
+    for kind in ("function_call_output", "computer_call_output"):
+        assert (
+            read(RESPONSES, {"input": [{"type": kind, "call_id": "1", "output": result}]}).turns == expected
+        )
 
 
 def test_only_replies_up_to_the_last_call_are_joined():

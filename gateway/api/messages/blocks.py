@@ -1,15 +1,15 @@
 """The messages of a Messages request and their blocks, as turns."""
 
-from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 from msgspec import Raw, Struct
 
-from gateway.conversation.images import ImageReader
+from gateway.conversation.images import ImageReader, ReadImage
 from gateway.conversation.parts import (
     ATTACHMENTS,
     IMAGES,
     NULL,
+    output_text,
     placeholder,
     read_arguments,
     read_text,
@@ -43,6 +43,7 @@ IGNORED = frozenset(
 class Source(Struct, gc=False):
     type: str = ""
     data: Raw = NULL  # megabytes of base64 are read off the loop, if at all
+    url: Raw = NULL  # which may be a data URL
     content: "str | list[Block] | None" = None
 
 
@@ -61,7 +62,7 @@ class Block(Struct, gc=False):
     name: str | None = None
     input: Raw = NULL
     tool_use_id: str | None = None
-    content: "str | list[Block] | dict[str, Any] | None" = None  # an object only for a hosted tool
+    content: "str | list[Block] | dict[str, Raw] | None" = None
     source: Source | str | None = None
     image_url: Raw = NULL  # where a proxy leaves OpenAI's
     title: str | None = None
@@ -83,11 +84,12 @@ class BlockReader:
 
     def __init__(self, unknown: UnknownTypes, images: ImageReader) -> None:
         self._unknown, self._images = unknown, images
-        self._role = "user"  # of the current message
+        self._image: ReadImage = images.show  # as the current message's role has it
         self._loaded: list[str] = []  # the tools that the current message makes available
 
     def turns(self, message: Message) -> list[Turn]:
-        content, self._role = message.content or "", message.role
+        content = message.content or ""
+        self._image = self._images.omit if message.role == "assistant" else self._images.show
         turns: list[Turn]
         if message.role == "system":
             text = without_billing_line(self._join(content))
@@ -129,9 +131,11 @@ class BlockReader:
             turns.append(User("\n\n".join(texts)))
         return turns
 
-    def _join(self, content: str | Sequence[Block] | dict[str, Any] | None, depth: int = 0) -> str:
-        if not isinstance(content, list):
-            return content if isinstance(content, str) else ""
+    def _join(self, content: str | list[Block] | dict[str, Raw] | None, depth: int = 0) -> str:
+        if content is None or isinstance(content, str):
+            return content or ""
+        if isinstance(content, dict):
+            return output_text(content, self._unknown, self._image)
         if depth > self.MAX_DEPTH:
             raise InvalidRequest(f"messages: blocks are nested more than {self.MAX_DEPTH} levels deep")
         return "\n\n".join([text for block in content if (text := self._text(block, depth)) is not None])
@@ -163,8 +167,9 @@ class BlockReader:
     def _attachment(self, block: Block, depth: int) -> str:
         source = block.source
         if block.type in IMAGES:
-            read = self._images.omit if self._role == "assistant" else self._images.show
-            return read(source.data if isinstance(source, Source) else block.image_url, NULL)
+            if not isinstance(source, Source):
+                return self._image(block.image_url, NULL)
+            return self._image(source.url if source.type == "url" else source.data, NULL)
         if isinstance(source, Source) and source.type == "text":
             return read_text(source.data)
         if isinstance(source, Source) and source.type == "content":

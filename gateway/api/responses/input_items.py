@@ -184,10 +184,6 @@ def _call(item: Item) -> ToolCall:
 
 def _input_turns(item: Item, index: int, unknown: UnknownTypes, image: ReadImage) -> tuple[Turn, ...]:
     """The turns of an item that is not the assistant's."""
-    if item.type == "computer_call_output":
-        screenshot = item.output if isinstance(item.output, dict) else {}
-        text = image(screenshot.get("image_url", NULL), screenshot.get("detail", NULL))
-        return (ToolResult(item.call_id or "", text),)
     if item.type in RESULTS:
         return (ToolResult(item.call_id or "", output_text(item.output, unknown, image)),)
     match item.type:
