@@ -6,7 +6,7 @@ from typing import Any
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.responses import PlainTextResponse
 
-from gateway.errors import NotFound, Unavailable
+from gateway.errors import NotFound, Unavailable, excerpt
 from gateway.http.exchange import Exchange, JsonResponse, Response
 from gateway.model import Model
 from gateway.observe.engines import engine_exposition
@@ -52,9 +52,9 @@ async def get_model(services: Services, model: Model, exchange: Exchange) -> Res
 
 
 async def not_found(services: Services, model: Model, exchange: Exchange) -> Response:
-    raise NotFound(
-        "no such route; OpenAI clients need a base URL that ends in /v1, and Anthropic's one that does not"
-    )
+    path = exchange.scope["path"]
+    advice = "; leave /v1 off this client's base URL" if "/v1/v1/" in path else ""
+    raise NotFound(f"no such route: {excerpt(path, 100)}{advice}")
 
 
 def _describe(services: Services, model: Model) -> dict[str, Any]:

@@ -72,6 +72,17 @@ def test_other_paths_are_still_unknown(http, path):
     assert http.get(path).status_code == 404
 
 
+def test_unknown_route_is_named_and_the_base_url_is_blamed_only_if_it_is_wrong(server):
+    with openai_at(server) as client, pytest.raises(openai.NotFoundError) as refusal:
+        client.responses.input_items.list("resp_1")
+    assert refusal.value.body["message"] == "no such route: '/v1/responses/resp_1/input_items'"
+    with (
+        anthropic.Anthropic(base_url=f"{server.url}/v1", api_key="secret") as client,
+        pytest.raises(anthropic.NotFoundError, match="leave /v1 off"),
+    ):
+        client.messages.create(model="m", messages=HI, max_tokens=1)
+
+
 def test_usage_has_deepseeks_names_for_the_cache(http):
     body = {"messages": [{"role": "user", "content": "Count the cache. " * 300}], "max_tokens": 1}
     _, usage = (http.post("/chat/completions", json=body).json()["usage"] for _ in range(2))
