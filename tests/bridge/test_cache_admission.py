@@ -96,4 +96,4 @@ def test_agents_without_a_place_go_to_a_scheduler_that_has_room(tmp_path_factory
         before = [len(each) for each in cached]
         wait_until(lambda: all(len(now) > then + 20 for now, then in zip(cached, before, strict=True)), 90)
         wait_until(lambda: gateway.metric("forebay_scheduler_cache_waiting_requests") == 0, 60)
-        assert gateway.metric("forebay_scheduler_cache_used_tokens", scheduler=late) >= 4 * 4096
+        wait_until(lambda: gateway.metric("forebay_scheduler_cache_used_tokens", scheduler=late) >= 4 * 4096)
