@@ -10,6 +10,7 @@ import numpy as np
 from msgspec import Raw, Struct
 
 from gateway.admission.decoding import JsonBytes
+from gateway.admission.digits import read_integers
 from gateway.admission.outline import Outliner
 from gateway.admission.values import PART_LIMIT, SLICE_BYTES, TOKEN_IDS_LIMIT, count_values
 from gateway.errors import InvalidRequest, excerpt
@@ -17,6 +18,7 @@ from scheduler_bridge.protocol import ID_DTYPE, Ids
 
 S = TypeVar("S", bound=Struct)
 
+MIN_VECTORISED_BYTES = 32 * 1024  # `np.fromstring` reads a shorter list as fast
 _ABSENT = Raw()
 _BEGINS_WITH_ID = re.compile(rb"\[[\s\[]{0,1024}[\d-]")
 _NOT_AN_ID = re.compile(rb"[^\d\s,\[\]]|\d{10}")
@@ -84,6 +86,9 @@ def _arrays(json: Raw) -> Ids | list[Ids]:
 
 def _array(json: bytes) -> Ids:
     """`json` is cut from valid JSON, so if it has nothing but digits and commas, it is a list of integers."""
+    is_long = len(json) >= MIN_VECTORISED_BYTES and json.startswith(b"[")
+    if is_long and (short_ids := read_integers(json)) is not None:
+        return short_ids
     is_plain = json.startswith(b"[") and json.translate(None, b"0123456789, \t\r\n") == b"[]"
     if not (is_plain and (numbers := json[1:-1].strip())):
         raise ValueError("not a list of ids")

@@ -1,5 +1,7 @@
 """Ids read straight into an array equal those read as Python's integers, and so do the errors."""
 
+import json
+import random
 from types import SimpleNamespace
 
 import msgspec
@@ -9,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gateway.admission.decoding import decode_body
+from gateway.admission.digits import read_integers
 from gateway.admission.token_ids import check_token_ids, decoder_with_arrays
 from gateway.admission.values import PART_LIMIT
 from gateway.api.completions import CompletionRequest
@@ -75,6 +78,24 @@ def test_plain_ids_never_become_python_integers(kind, field):
     assert getattr(decode(b'{"%b": [0,\n 999 ]}' % field.encode()), field).tobytes() == b"\0\0\0\0\xe7\3\0\0"
     batch = getattr(decode(b'{"%b": [ [1], [2, 3]]}' % field.encode()), field)
     assert [bytes(ids_json(row)) for row in batch] == [b"[1]", b"[2,3]"]
+
+
+@pytest.mark.parametrize("separator", [",", ", ", " , "])
+@pytest.mark.parametrize("count", [1, 2, 60_000])
+def test_integers_of_every_length_are_read_across_slices(separator, count):
+    rng = random.Random(count)
+    ids = [
+        rng.choice([0, 10**size - 1, rng.randrange(10**size)]) for size in rng.choices(range(1, 9), k=count)
+    ]
+    assert read_integers(json.dumps(ids, separators=(separator, ":")).encode()).tolist() == ids
+
+
+@pytest.mark.parametrize("odd", [*ODD, 10**8, "\n7"])
+async def test_one_odd_value_in_a_long_list_is_read_as_in_a_short_one(odd):
+    for before, after in ((0, 25_000), (20_000, 5000), (25_000, 0)):
+        body = f'{{"prompt":[{"123," * before}{odd}{",45" * after}]}}'.encode()
+        as_lists = await outcome(msgspec.json.Decoder(CompletionRequest).decode, "prompt", body)
+        assert await outcome(decoder_with_arrays(CompletionRequest, "prompt"), "prompt", body) == as_lists
 
 
 @pytest.mark.parametrize("ids", [[3, 10, -1], [3, -1, 10], [3, 2**32], np.array([3, 10, 11], np.uint32)])
