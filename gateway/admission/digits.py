@@ -37,7 +37,7 @@ def _read_slice(numbers: bytes) -> NDArray[np.uint64] | None:
     if not digits or digits + len(lengths) - 1 != len(numbers) or lengths.max() > MAX_DIGITS:
         return None
     after_each_byte: NDArray[np.uint64] = np.ndarray(len(numbers) + 1, "<u8", text, offset=1, strides=1)
-    words = after_each_byte.take(commas[:-1])
+    words: NDArray[np.uint64] = after_each_byte.take(commas[:-1])
     words <<= ((MAX_DIGITS - lengths) * 8).view(np.uint64)  # drops what follows, and brings leading zeros
     for mask, worth, bits in _STEPS:
         words &= mask

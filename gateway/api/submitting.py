@@ -15,6 +15,7 @@ CONVERSATION_HEADERS = (
     (b"x-session-id",),
     (b"session-id",),
 )
+_NAMING_HEADERS = frozenset(names[0] for names in CONVERSATION_HEADERS)
 # How each route's writer begins a reply's id. `/generate` gives the `rid`, and Responses notes its own.
 REPLY_ID_PREFIXES = {
     "/v1/chat/completions": "chatcmpl-",
@@ -47,6 +48,8 @@ def _close(services: Services, generation: Generation, record: Record) -> None:
 
 
 def conversation_name(exchange: Exchange) -> str | None:
+    if _NAMING_HEADERS.isdisjoint(exchange.headers):
+        return None
     for names in CONVERSATION_HEADERS:
         if names[0] in exchange.headers:
             return "/".join([exchange.header(name)[:128] for name in names]) or None

@@ -3,7 +3,6 @@
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from copy import copy
-from functools import cached_property
 from itertools import accumulate, groupby
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeAlias, TypeVar
 
@@ -101,19 +100,13 @@ class ConversationRequest(RequestFields, kw_only=True, dict=True):
     max_thinking_tokens: Budget | None = None
     chat_template_kwargs: Raw = NULL
 
+    def __post_init__(self) -> None:
+        self.unknown_types = UnknownTypes()  # those met so far, in reading the tools and the items
+        self.images = ImageReader(sees=False)  # those met so far in the latest reading of the items
+
     def items(self) -> list[Raw]:
         """The history, as slices of the body."""
         raise NotImplementedError
-
-    @cached_property
-    def unknown_types(self) -> UnknownTypes:
-        """Those met so far, in reading the tools and the items."""
-        return UnknownTypes()
-
-    @cached_property
-    def images(self) -> ImageReader:
-        """Those met so far in the latest reading of the items."""
-        return ImageReader(sees=False)
 
     def setup_items(self) -> tuple[SetupItem, ...]:
         return ()
@@ -153,24 +146,25 @@ class ConversationRequest(RequestFields, kw_only=True, dict=True):
         was_assistant = has_neighbours = False
         arguments = 0
         for index, turn in self.turns():
-            is_assistant = isinstance(turn, Assistant)
-            if isinstance(turn, Assistant):
+            if type(turn) is Assistant:
                 for call in turn.calls:
                     arguments += 1 if isinstance(call.arguments, str) else len(call.arguments)
                 if arguments > MAX_PAST_ARGUMENTS:
                     raise BodyTooLarge(
                         f"{self.items_field}: more than {MAX_PAST_ARGUMENTS} arguments in calls"
                     )
-            if is_assistant and was_assistant:
-                has_neighbours = True
-            elif is_assistant and index >= due and turns:
-                if has_neighbours:
-                    turns, origins = _join_replies(turns, origins)
-                yield Conversation(setup, turns, origins), False
-                turns, origins, due = [], [], bisect_right(ends, ends[index] + (part_bytes or 0))
+                if was_assistant:
+                    has_neighbours = True
+                elif index >= due and turns:
+                    if has_neighbours:
+                        turns, origins = _join_replies(turns, origins)
+                    yield Conversation(setup, turns, origins), False
+                    turns, origins, due = [], [], bisect_right(ends, ends[index] + (part_bytes or 0))
+                was_assistant = True
+            else:
+                was_assistant = False
             turns.append(turn)
             origins.append(index)
-            was_assistant = is_assistant
         continues = self.continues(was_assistant and origins[-1] == len(items) - 1)
         if has_neighbours:
             turns, origins = _join_replies(turns, origins)

@@ -22,9 +22,13 @@ class Direct:
         self.on_disconnect: Callable[[], None] | None = None
         self.on_chunk: Callable[[bytes], bool] | None = None  # False leaves the chunk to `receive`
 
-    @property
-    def body_has_arrived(self) -> bool:
-        return not self._cycle.more_body
+    def take_body(self) -> bytes | None:
+        """The whole body, if it has arrived already."""
+        cycle = self._cycle
+        if cycle.more_body or cycle.disconnected:
+            return None
+        body, cycle.body = cycle.body, bytearray()
+        return bytes(body)
 
     def offer(self, chunk: bytes) -> bool:
         """Hand some of the body to its reader, unless earlier bytes still wait for `receive`.

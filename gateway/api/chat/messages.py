@@ -58,6 +58,8 @@ class Message(Struct, gc=False):
 
     def turns(self, unknown: UnknownTypes, images: ImageReader) -> tuple[Turn, ...]:
         role, content = self.role, self.content
+        if role == "tool" and isinstance(content, str):  # half of an agent's messages
+            return (ToolResult(self.tool_call_id or "", content),)
         if role == "assistant":
             return (self._assistant(unknown, images),)
         if isinstance(content, list) and role in ("user", "tool") and any(map(_is_result, content)):
