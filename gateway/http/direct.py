@@ -3,13 +3,12 @@
 Under any other server the scope has no `Direct`, and the app keeps to `receive` and `send`.
 """
 
-import asyncio
 from collections.abc import Callable
 
-from starlette.types import Message
-from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, RequestResponseCycle
 
 SCOPE_KEY = "forebay.direct"
+_CHUNK, _LAST_CHUNK = b"%x\r\n%b\r\n", b"0\r\n\r\n"  # of HTTP/1.1
 
 
 class Direct:
@@ -43,37 +42,40 @@ class Direct:
         self._cycle.flow.resume_reading()  # a large body pauses it, and only a read sees the client leave
         return not self._transport.is_closing()
 
-    async def send_together(self, start: Message, body: Message) -> None:
-        """Send a response's headers and its first bytes in one system call, which wakes the client once."""
+    def start(self, status: int, headers: list[tuple[bytes, bytes]], data: bytes, *, last: bool) -> bool:
+        """Send a response's headers and first bytes in one system call. False leaves them to `send`.
+
+        uvicorn would take two, and search each header for line ends, which ours never hold.
+        """
         cycle = self._cycle
-        cycle.transport = _HoldingHeaders(cycle)  # type: ignore[assignment]
-        try:
-            await cycle.send(start)  # type: ignore[arg-type]
-            await cycle.send(body)  # type: ignore[arg-type]
-        finally:
-            cycle.transport = self._transport
+        has_no_body = cycle.scope["method"] == "HEAD" or status in (204, 304)
+        if has_no_body or cycle.flow.write_paused or self._transport.is_closing():
+            return False
+        lines = [*map(b": ".join, cycle.default_headers + headers)]
+        if not cycle.keep_alive:
+            lines.append(b"connection: close")
+        is_chunked = b"content-length" not in dict(headers)
+        if is_chunked:
+            lines.append(b"transfer-encoding: chunked")
+            data = (_CHUNK % (len(data), data) if data else b"") + (_LAST_CHUNK if last else b"")
+        self._transport.writelines((b"%b%b\r\n\r\n" % (STATUS_LINE[status], b"\r\n".join(lines)), data))
+        cycle.response_started, cycle.chunked_encoding = True, is_chunked
+        cycle.waiting_for_100_continue = False
+        if last:
+            self._complete()
+        return True
 
     def write(self, data: bytes) -> bool:
         """Add some bytes to a stream that has started. False, with none written, if the socket is full."""
         if self._cycle.flow.write_paused or self._transport.is_closing():
             return False
-        self._transport.write(b"%x\r\n%b\r\n" % (len(data), data))  # one chunk of HTTP/1.1
+        self._transport.write(_CHUNK % (len(data), data))
         return True
 
-
-class _HoldingHeaders:
-    """Stands in for the transport until uvicorn has written both the headers and some of the body."""
-
-    __slots__ = ("_cycle", "_headers", "_transport")
-
-    def __init__(self, cycle: RequestResponseCycle) -> None:
-        self._cycle = cycle
-        self._transport: asyncio.Transport = cycle.transport
-        self._headers = b""
-
-    def write(self, data: bytes) -> None:
-        if self._headers:
-            self._cycle.transport = self._transport
-            self._transport.writelines((self._headers, data))
-        else:
-            self._headers = data
+    def _complete(self) -> None:
+        cycle = self._cycle
+        cycle.response_complete = True
+        cycle.message_event.set()
+        if not cycle.keep_alive:
+            self._transport.close()
+        cycle.on_response()

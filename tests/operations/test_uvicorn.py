@@ -19,6 +19,8 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 import gateway
 from gateway.http.connection import guarded_protocol
+from gateway.http.direct import SCOPE_KEY
+from gateway.http.exchange import Exchange
 from gateway.launch.worker import _Server
 
 SUBCLASSES = pytest.mark.parametrize("ours", [guarded_protocol(1), _Server], ids=lambda ours: ours.__name__)
@@ -86,3 +88,51 @@ async def test_each_attribute_of_a_config_connection_or_cycle_exists(plain):
     ]
     assert {owner for owner, _ in used} == {"config", "connection", "cycle"}
     assert [(owner, path) for owner, path in used if not exists(plain[owner], path)] == []
+
+
+async def written(request, headers, pieces, *, direct):
+    """The bytes of a response, the number of writes that had any, and whether the connection was closed."""
+
+    async def app(scope, receive, send):
+        if not direct:
+            del scope[SCOPE_KEY]
+        exchange = Exchange(scope, receive, send)
+        await exchange.start(200, headers, pieces[0], last=len(pieces) == 1)
+        for number, piece in enumerate(pieces[1:], 2):
+            await exchange.write(piece, last=number == len(pieces))
+
+    config = uvicorn.Config(app, log_config=None, access_log=False, ws="none", proxy_headers=False)
+    state, writes = uvicorn.Server(config).server_state, []
+    state.default_headers = [(b"date", b"today")]
+    transport = Mock(asyncio.Transport, get_extra_info={}.get, is_closing=lambda: False, write=writes.append)
+    transport.writelines = lambda parts: writes.append(b"".join(parts))
+    connection = guarded_protocol(1)(config, state, {})
+    connection.connection_made(transport)
+    connection.data_received(request + b"\r\nX-Request-Id: a\r\n\r\n")
+    await asyncio.gather(*state.tasks)
+    assert connection.cycle.response_complete
+    was_closed = transport.close.called
+    connection.connection_lost(None)
+    return b"".join(writes), sum(map(bool, writes)), was_closed
+
+
+@pytest.mark.parametrize(
+    "request_head",
+    [b"GET / HTTP/1.1", b"GET / HTTP/1.0", b"HEAD / HTTP/1.1", b"GET / HTTP/1.1\r\nConnection: close"],
+)
+@pytest.mark.parametrize(
+    ("length", "pieces"),
+    [
+        (b"2", [b"ok"]),
+        (b"0", [b""]),
+        (None, [b"ok"]),
+        (None, [b""]),
+        (None, [b"", b"a"]),
+        (None, [b"a", b""]),
+    ],
+)
+async def test_a_direct_response_has_the_bytes_that_uvicorn_would_write(request_head, length, pieces):
+    headers = [(b"content-type", b"text/plain"), *([(b"content-length", length)] if length else [])]
+    ours, writes, was_closed = await written(request_head, headers, pieces, direct=True)
+    assert (ours, was_closed) == (await written(request_head, headers, pieces, direct=False))[::2]
+    assert writes <= len(pieces)
