@@ -11,7 +11,7 @@ from msgspec import Meta, Raw, Struct
 
 from gateway.admission.decoding import JsonBytes, decode
 from gateway.admission.sampling import Budget, SamplingFields
-from gateway.admission.values import PART_LIMIT, check_part
+from gateway.admission.values import PART_LIMIT, Values, check_part
 from gateway.conversation.fields import RequestFields
 from gateway.conversation.images import ImageReader
 from gateway.conversation.parts import NULL, read_object
@@ -103,6 +103,7 @@ class ConversationRequest(RequestFields, kw_only=True, dict=True):
     def __post_init__(self) -> None:
         self.unknown_types = UnknownTypes()  # those met so far, in reading the tools and the items
         self.images = ImageReader(sees=False)  # those met so far in the latest reading of the items
+        self.values: Values | None = None  # of the body, if they were counted
 
     def items(self) -> list[Raw]:
         """The history, as slices of the body."""
@@ -242,7 +243,7 @@ class ConversationRequest(RequestFields, kw_only=True, dict=True):
         harmless_bytes, images = PART_LIMIT.harmless_bytes, self.images
         for index, item in enumerate(items):
             if len(item) > harmless_bytes:
-                check_part(item, f"{field}[{index}]", PART_LIMIT)
+                check_part(item, f"{field}[{index}]", PART_LIMIT, self.values)
             try:
                 decoded = decoder(item)
             except (msgspec.MsgspecError, ValueError, RecursionError):  # its path is built only on errors

@@ -34,6 +34,7 @@ def parse_whole(
 ) -> Parsed[R]:
     values = count_values(body, CONVERSATION_LIMIT) if len(body) > min(CONVERSATION_LIMIT) else None
     request, source = split(kind, body)
+    request.values = values
     if lookup and lookup.heads:
         setup, setup_json = lookup.heads.read_setup(lookup.scope, request, model.defaults)
     else:

@@ -25,13 +25,17 @@ def test_only_marks_outside_strings_count_wherever_a_slice_ends(monkeypatch):
             count_values(body, true._replace(brackets=true.brackets - 1))
 
 
-def test_a_part_counts_values_and_digits_outside_strings_only():
+@pytest.mark.parametrize("is_counted", [False, True])
+def test_a_part_counts_values_and_digits_outside_strings_only(is_counted):
+    def check(part):
+        check_part(part, "x", limit, count_values(part, values.CONVERSATION_LIMIT) if is_counted else None)
+
     limit = PartLimit(values=4, digits=5, harmless_bytes=0)
-    check_part(b'[123, "4567,,[{", [45]]', "x", limit)
+    check(b'[123, "4567,,[{", [45]]')
     with pytest.raises(BodyTooLarge, match=r"^x: more than 5 digits"):
-        check_part(b"[123, 4.56]", "x", limit)
+        check(b"[123, 4.56]")
     with pytest.raises(BodyTooLarge, match=r"^x: more than 4 JSON values"):
-        check_part(b"[1, [2], {}]", "x", limit)
+        check(b"[1, [2], {}]")
 
 
 def test_mending_replaces_exactly_the_lone_surrogates_and_moves_no_byte(monkeypatch):
