@@ -40,7 +40,11 @@ class Route(NamedTuple):
     error_body: Callable[[RequestError], object] = openai.error_body
     is_probe: bool = False  # if so, it needs no key, and is neither logged nor counted
     is_polled: bool = False  # if so, it is logged only when it fails
+    is_counted: bool = True  # if not, the metrics count it only when it fails
 
+
+# An open status page asks every two seconds. Counted, that would dilute every alert on a share of requests.
+_page_poll = partial(Route, methods=GET, is_polled=True, is_counted=False)
 
 ROUTES = {
     "/v1/chat/completions": Route(chat, generates=True),
@@ -65,11 +69,11 @@ ROUTES = {
     "/health": Route(operations.health, GET, is_probe=True),
     "/ready": Route(operations.ready, GET, is_probe=True),
     "/metrics": Route(operations.metrics, GET, is_polled=True),
-    "/requests": Route(reports.requests, GET, is_polled=True),
-    "/usage": Route(reports.usage, GET, is_polled=True),
-    "/status": Route(overview.status, GET, is_polled=True),
-    "/status/hour": Route(overview.last_hour, GET, is_polled=True),
-    "/status/agents": Route(overview.agents, GET, is_polled=True),
+    "/requests": _page_poll(reports.requests),
+    "/usage": _page_poll(reports.usage),
+    "/status": _page_poll(overview.status),
+    "/status/hour": _page_poll(overview.last_hour),
+    "/status/agents": _page_poll(overview.agents),
     **dict.fromkeys(files.FILES, Route(files.page_file, GET, is_probe=True)),
 }
 # Other names that SGLang has for the same.

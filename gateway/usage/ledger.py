@@ -30,6 +30,8 @@ class Meter:
     model: str
     record: Record
     counted: tuple[int, int, int] | None = None  # its prompt, cached and completion tokens
+    day: str = ""  # when it was first counted
+    minute: int = 0
 
 
 @dataclass(slots=True)
@@ -133,6 +135,7 @@ class Ledger:
             self._count(meter, tokens, record.first_token_ms)
 
     def _count(self, meter: Meter, tokens: tuple[int, int, int], first_token_ms: float | None) -> None:
+        """Cached tokens may be known only at the end. They still go to their prompt's day and minute."""
         key, minute, minutes = meter.key, self._minute, self._unwritten.minutes
         row = self._unwritten.row(self._day, key, meter.model)
         prompt, cached, completion = tokens
@@ -141,6 +144,7 @@ class Ledger:
             cached -= meter.counted[1]
             completion -= meter.counted[2]
         else:
+            meter.day, meter.minute = self._day, minute
             row.requests += 1
             if first_token_ms is not None:
                 minutes[minute, key, "first_tokens", bucket_of(first_token_ms)] += 1
@@ -151,12 +155,17 @@ class Ledger:
                 minutes[minute, key, "lost_prompts", "reply"] += 1
                 minutes[minute, key, "lost_tokens", "reply"] += lost_tokens
         meter.counted = tokens
-        row.prompt_tokens += prompt
-        row.cached_tokens += cached
+        prompt_row = row if meter.day == self._day else self._unwritten.row(meter.day, key, meter.model)
+        prompt_row.prompt_tokens += prompt
+        prompt_row.cached_tokens += cached
+        self._charge(prompt_row, prompt - cached)
         row.completion_tokens += completion
-        row.charged_tokens += (charged := prompt - cached + completion)
-        self._charged_today[key] += charged
-        if prompt and first_token_ms is not None:
-            minutes[minute, key, "prompt_tokens", ""] += prompt
-        if cached:
-            minutes[minute, key, "cached_tokens", ""] += cached
+        self._charge(row, completion)
+        if first_token_ms is not None and (prompt or cached):
+            minutes[meter.minute, key, "prompt_tokens", ""] += prompt
+            minutes[meter.minute, key, "cached_tokens", ""] += cached
+
+    def _charge(self, row: DayUsage, tokens: int) -> None:
+        row.charged_tokens += tokens
+        if row.day == self._day:
+            self._charged_today[row.key] += tokens

@@ -25,6 +25,7 @@ KEYS = {
             "hal",
             "ivy",
             "joe",
+            "kim",
             "gone",
             "rotated",
             "__proto__",

@@ -68,6 +68,31 @@ async def test_a_reply_that_runs_past_midnight_is_counted_once_on_the_days_that_
     ]
 
 
+async def test_cached_tokens_that_are_told_last_go_to_the_day_and_minute_of_their_prompt(workers):
+    ledger, request = workers.start(), meter(100, 60, 30)
+    workers.now = MIDNIGHT - 1
+    ledger.count_running(request, (100, 0, 10), 100.0)
+    workers.now = MIDNIGHT
+    ledger.count_ended(request)
+    with pytest.raises(QuotaExceeded):
+        ledger.check_quota(Key("ann", tokens_per_day=20))
+    assert await rows(ledger) == [
+        ("2026-02-28", "ann", "big", 1, 100, 60, 10, 50),
+        ("2026-03-01", "ann", "big", 0, 0, 0, 20, 20),
+    ]
+    minutes = (await ledger.last_hour(None)).minutes[-2:]
+    assert [(each.prompt_tokens, each.cached_tokens) for each in minutes] == [(100, 60), (0, 0)]
+
+
+async def test_a_request_for_zero_tokens_is_charged_and_leaves_the_share_of_cache_hits_alone(workers):
+    ledger = workers.start()
+    ledger.count_ended(meter(100, 60, 5))
+    ledger.count_ended(meter(1000, 990, 0, first_token_ms=None))
+    total = (await ledger.last_hour(None)).total
+    assert (total.prompt_tokens, total.cached_tokens) == (100, 60)
+    assert await rows(ledger) == [("2026-02-28", "ann", "big", 2, 1100, 1050, 5, 55)]
+
+
 async def test_a_quota_counts_all_workers_and_models_but_no_cached_tokens_and_ends_at_midnight(workers):
     one, other, key = workers.start(), workers.start(), Key("ann", tokens_per_day=100)
     one.count_ended(meter(1000, 950, 9))

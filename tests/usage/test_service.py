@@ -87,6 +87,14 @@ def test_a_key_sees_only_its_own_and_an_admin_all(team):
     wait_for_live(team, 0)
 
 
+def test_the_pages_polls_are_counted_only_when_they_fail(team):
+    for path in ("/requests", "/usage", "/status", "/status/hour", "/status/agents?url=x"):
+        get(team, path, "kim")
+    assert http.get(f"{team.url}/usage?since=x", headers=bearer("kim")).status_code == 400
+    wait_until(lambda: team.metric("forebay_requests_total", "boss", key="kim", status="400"))
+    assert team.metric("forebay_requests_total", "boss", key="kim") == 1
+
+
 def test_an_admin_sees_who_is_queued_and_stops_a_key_in_every_worker(team):
     with ExitStack() as stack:
         hogs = [stack.enter_context(stream(team, key="cat")) for _ in range(10)]
