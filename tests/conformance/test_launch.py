@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import tomllib
 
 import pytest
 
@@ -52,6 +53,13 @@ def test_a_shipped_gateway_finds_each_scheduler_beside_it_and_runs_no_engine(lau
     behind = load_settings(StandaloneSchedulerSettings, {"config": launch})
     front = load_settings(GatewaySettings, {"config": launch.with_name("gateway.toml")})
     assert (front.model, front.scheduler) == (behind.model, (behind.bind,))
+
+
+def test_the_first_releases_file_is_the_blackwell_launch():
+    released, named = (
+        tomllib.loads((V4_FLASH / name).read_text()) for name in ("scheduler.toml", "sglang-blackwell.toml")
+    )
+    assert released == named
 
 
 @pytest.mark.parametrize("engine", EMBEDDED)
