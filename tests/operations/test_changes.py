@@ -1,15 +1,18 @@
 """Changing the schedulers, or the gateway itself, while clients keep it busy."""
 
 import codecs
+import re
 import socket
 import sys
 import threading
 from collections import Counter
 from contextlib import ExitStack, contextmanager
+from datetime import date
 
 import httpx
 import pytest
 
+from gateway.commands.usage import from_folder
 from gateway.settings.fields import GatewaySettings
 from gateway.settings.loading import load_settings
 from gateway.settings.scheduler_lists import SchedulerLists
@@ -145,15 +148,16 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="only Linux shar
 
 @linux_only
 def test_successors_take_the_port_over_under_load(schedulers, tmp_path):
-    """From one worker to two and back, since a parent of workers holds the port too."""
+    """From one worker to two and back, since a parent of workers holds the port too. No usage is lost."""
     flags = ("--model", model(), "--scheduler", schedulers[0], "--reuse-port", "--port", free_port())
+    flags += ("--state-dir", tmp_path, "--drain-timeout-s", PATIENCE_S)
+    log = ""
     with ExitStack() as stack:
-        old = stack.enter_context(servers.serve(*flags, "--drain-timeout-s", PATIENCE_S))
+        old = stack.enter_context(servers.serve(*flags))
         with load(old.url) as await_more:
             for workers in (2, 1):
                 with stream(old, ignore_eos=True, rid="long") as long:
-                    new = servers.serve(*flags, "--drain-timeout-s", PATIENCE_S, "--workers", workers)
-                    new = stack.enter_context(new)
+                    new = stack.enter_context(servers.serve(*flags, "--workers", workers))
                     await_more()
                     old.process.terminate()
                     old.wait_for_log("has left its port")
@@ -163,7 +167,14 @@ def test_successors_take_the_port_over_under_load(schedulers, tmp_path):
                     assert "error" not in last_event(long)
                 assert old.process.wait(PATIENCE_S) == 0
                 old.record(long.headers["x-request-id"])
+                log += old.log()
                 old = new
+        old.process.terminate()
+        assert old.process.wait(PATIENCE_S) == 0
+        logged = [int(tokens) for tokens in re.findall(r'"completion_tokens":(\d+)', log + old.log())]
+    days = from_folder(tmp_path, date.min, date.max)
+    assert sum(day.requests for day in days) == len(logged)
+    assert sum(day.completion_tokens for day in days) == sum(logged)
 
 
 @linux_only
