@@ -38,6 +38,11 @@ def test_relative_links_and_anchors_resolve(page):
     assert [link for link in links(page) if not resolves(page, link)] == []
 
 
+def test_the_readme_leads_to_every_page():
+    readme, *pages = PAGES
+    assert {page.relative_to(ROOT).as_posix() for page in pages} <= set(links(readme))
+
+
 def test_broken_links_are_found(tmp_path):
     page = tmp_path / "page.md"
     page.write_text("## 1. A `b`, c\n[x](#1-a-b-c) [`x`](#d) ![x](gone.svg)\n```\n# d\n[x](code)\n```\n")
