@@ -15,8 +15,8 @@ from msgspec import Raw, Struct
 MARK = secrets.token_hex(16)
 
 _LOW = Raw(b'"low"')
-# Given an image's JSON and its `detail`, the text that stands for it in its turn.
-ReadImage: TypeAlias = Callable[[Raw, Raw], str]
+# The text that stands for an attachment, given its kind (such as "image" or "audio"), its JSON and `detail`.
+ReadAttachment: TypeAlias = Callable[[str, Raw, Raw], str]
 
 
 class Omission(NamedTuple):
@@ -30,6 +30,11 @@ class Omission(NamedTuple):
 
 TEXT_ONLY = Omission("text_only", "this model reads only text")
 MISPLACED = Omission("misplaced", "images are read only in users' messages and tools' results")
+
+
+def placeholder(kind: str, *, sees: bool) -> str:
+    """For an attachment of a kind that the model does not read."""
+    return f"[{kind} omitted: {TEXT_ONLY.reason}{' and images' if sees else ''}]"
 
 
 class SentImage(Struct, frozen=True, gc=False):
@@ -50,15 +55,17 @@ class ImageReader:
         self.item = 0  # the index of the message that is being read
         self.has_marks = False
 
-    def show(self, json: Raw, detail: Raw) -> str:
-        if not self.sees:
-            return self.omit(json, detail)
+    def show(self, kind: str, json: Raw, detail: Raw) -> str:
+        if kind != "image" or not self.sees:
+            return self.omit(kind, json, detail)
         self.has_marks = True
         self.sent.append(SentImage(self.item, json, detail == _LOW))
         return f"{MARK}{len(self.sent) - 1}{MARK}"
 
-    def omit(self, json: Raw, _detail: Raw) -> str:
+    def omit(self, kind: str, json: Raw, _detail: Raw) -> str:
         """For a place in which the model has never seen an image, such as its own turn."""
+        if kind != "image":
+            return placeholder(kind, sees=self.sees)
         omission = MISPLACED if self.sees else TEXT_ONLY
         self.sent.append(SentImage(self.item, json, omission=omission))
         return omission.placeholder

@@ -9,7 +9,7 @@ from msgspec import Raw, Struct
 from gateway.admission.decoding import decode, mend_surrogates
 from gateway.admission.nesting import nests_deeper
 from gateway.admission.values import OBJECT_LIMIT, check_part
-from gateway.conversation.images import ReadImage
+from gateway.conversation.images import ReadAttachment
 from gateway.conversation.turns import Developer, ReplyFormat, System, Tool
 from gateway.conversation.unknown import UnknownTypes
 from gateway.errors import BodyTooLarge, InvalidRequest, excerpt
@@ -52,48 +52,47 @@ class ContentPart(Struct, gc=False):
     detail: Raw = NULL
 
 
-def placeholder(kind: str) -> str:
-    return f"[{ATTACHMENTS.get(kind, 'attachment')} omitted: this model reads only text]"
-
-
 def join_parts(
     content: str | Sequence[ContentPart | str] | None,
     unknown: UnknownTypes,
     separator: str = "\n\n",
     *,
-    image: ReadImage | None = None,
+    attach: ReadAttachment,
 ) -> str:
     if content is None or isinstance(content, str):
         return content or ""
-    return separator.join([_part_text(part, unknown, image) for part in content])
+    return separator.join([_part_text(part, unknown, attach) for part in content])
 
 
-def _part_text(part: ContentPart | str, unknown: UnknownTypes, image: ReadImage | None) -> str:
+def _part_text(part: ContentPart | str, unknown: UnknownTypes, attach: ReadAttachment) -> str:
     if isinstance(part, str):
         return part
     if part.type in TEXTS:
         return part.text or ""
     if part.type == "encrypted_content":  # Codex's name for a subagent's task, which our model wrote as text
         return part.encrypted_content or ""
-    if image and part.type in IMAGES:
-        return image(part.source if part.image_url is NULL else part.image_url, part.detail)
+    if part.type in IMAGES:
+        return attach("image", part.source if part.image_url is NULL else part.image_url, part.detail)
     if part.type not in ATTACHMENTS and part.type != "refusal":
         unknown.note(part.type)
     if part.text is not None or part.type.endswith("text"):
         return part.text or ""
-    return placeholder(part.type) if part.refusal is None else part.refusal
+    if part.refusal is not None:
+        return part.refusal
+    return attach(ATTACHMENTS.get(part.type, "attachment"), NULL, NULL)
 
 
 def output_text(
     output: str | Sequence[ContentPart | str] | dict[str, Raw] | None,
     unknown: UnknownTypes,
-    image: ReadImage,
+    attach: ReadAttachment,
 ) -> str:
     """A tool's result. An object is shown as JSON, unless it is an image part."""
     if not isinstance(output, dict):
-        return join_parts(output, unknown, image=image)
+        return join_parts(output, unknown, attach=attach)
     if read_text(output.get("type", NULL)) in IMAGES and output.keys() & {"image_url", "source", "file_id"}:
-        return image(output.get("image_url", output.get("source", NULL)), output.get("detail", NULL))
+        json = output.get("image_url", output.get("source", NULL))
+        return attach("image", json, output.get("detail", NULL))
     return msgspec.json.encode(output).decode(errors="replace")
 
 

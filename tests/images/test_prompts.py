@@ -327,6 +327,16 @@ async def test_an_image_in_messages_system_field_is_counted_once_on_every_turn(
     assert prompt.is_next_turn
 
 
+@pytest.mark.parametrize(("max_images", "reads"), [(9, "text and images"), (0, "text")])
+@pytest.mark.parametrize(
+    ("path", "kind"), [(CHAT, "file"), (MESSAGES, "document"), (RESPONSES, "input_file")]
+)
+async def test_a_documents_placeholder_says_what_the_model_reads(new_gateway, path, kind, max_images, reads):
+    gateway = new_gateway(max_images=max_images)
+    text = await gateway.text(path, body(path, user({"type": kind})))
+    assert f"[document omitted: this model reads only {reads}]" in text and not gateway.record.images
+
+
 @pytest.mark.parametrize("path", PATHS)
 async def test_an_image_in_the_assistants_turn_is_omitted(new_gateway, path):
     gateway, reply = new_gateway(), {"role": "assistant", "content": [image_part(path, plain())]}

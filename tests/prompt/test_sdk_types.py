@@ -145,6 +145,11 @@ def test_every_type_reaches_the_prompt_is_refused_by_name_or_is_listed_as_ignore
     assert {f"{case[0]} {case[2]}": problem for case in found if (problem := fault(*case))} == {}
 
 
+def test_call_that_an_sdk_adds_to_chat_would_be_caught():
+    reply = {"role": "assistant", "tool_calls": [{"id": "1", "type": "hologram", "hologram": {"name": "f"}}]}
+    assert fault(CHAT, "messages", "assistant/hologram", reply, None) == "unknown: ['hologram']"
+
+
 @pytest.mark.parametrize("path", REQUESTS)
 @pytest.mark.parametrize("place", ["tool", "block"])
 def test_type_that_an_sdk_adds_would_be_caught(path, place):

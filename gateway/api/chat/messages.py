@@ -4,7 +4,7 @@ from typing import Any, Literal, TypeGuard
 
 from msgspec import Raw, Struct
 
-from gateway.conversation.images import ImageReader, ReadImage
+from gateway.conversation.images import ImageReader, ReadAttachment
 from gateway.conversation.parts import NULL, ContentPart, instruction, join_parts, output_text, read_arguments
 from gateway.conversation.turns import Assistant, ToolCall, ToolResult, Turn, User
 from gateway.conversation.unknown import UnknownTypes
@@ -21,12 +21,16 @@ class PastFunction(Struct, gc=False):
 
 class PastCall(Struct, gc=False):
     id: str | None = None
+    type: str | None = None
     function: PastFunction | None = None
     custom: PastFunction | None = None
 
-    def call(self) -> ToolCall:
+    def call(self, unknown: UnknownTypes) -> ToolCall:
+        """One of an unknown type has no name, and is kept so that its result still follows a call."""
         if self.custom:
             return ToolCall(self.id or "", self.custom.name or "", {"input": self.custom.input or ""})
+        if self.function is None and self.type and self.type not in ("function", "custom"):
+            unknown.note(self.type)
         function = self.function or PastFunction()
         return ToolCall(self.id or "", function.name or "", read_arguments(function.arguments))
 
@@ -64,7 +68,7 @@ class Message(Struct, gc=False):
             return (self._assistant(unknown, images),)
         if isinstance(content, list) and role in ("user", "tool") and any(map(_is_result, content)):
             return _results_and_text(content, self.tool_call_id or "", unknown, images.show)
-        text = content if isinstance(content, str) else join_parts(content, unknown, image=images.show)
+        text = content if isinstance(content, str) else join_parts(content, unknown, attach=images.show)
         if role == "user":
             return (User(text),)
         if role in ("tool", "function"):
@@ -73,9 +77,9 @@ class Message(Struct, gc=False):
 
     def _assistant(self, unknown: UnknownTypes, images: ImageReader) -> Assistant:
         content, thoughts = self.content, self.thinking_blocks
-        calls = [each.call() for each in self.tool_calls] if self.tool_calls else []
+        calls = [each.call(unknown) for each in self.tool_calls] if self.tool_calls else []
         if self.function_call and not calls:
-            calls = [PastCall(function=self.function_call).call()]
+            calls = [PastCall(function=self.function_call).call(unknown)]
         if isinstance(content, list):
             content, thoughts, uses = _sort_parts(content, thoughts, unknown, images.omit)
             calls = calls or uses  # a proxy may send them in both forms
@@ -93,7 +97,7 @@ def _sort_parts(
     parts: list[ChatPart | str],
     thinking_blocks: list[ChatPart] | None,
     unknown: UnknownTypes,
-    image: ReadImage,
+    attach: ReadAttachment,
 ) -> tuple[str, list[ChatPart] | None, list[ToolCall]]:
     """An assistant's content as its text, its thoughts and its calls."""
     said: list[ChatPart | str] = []
@@ -105,7 +109,7 @@ def _sort_parts(
             calls.append(ToolCall(part.id or "", part.name or "", read_arguments(part.input)))
         else:
             said.append(part)
-    return join_parts(said, unknown, image=image), thinking_blocks or thoughts, calls
+    return join_parts(said, unknown, attach=attach), thinking_blocks or thoughts, calls
 
 
 def _is_result(part: ChatPart | str) -> TypeGuard[ChatPart]:
@@ -113,12 +117,12 @@ def _is_result(part: ChatPart | str) -> TypeGuard[ChatPart]:
 
 
 def _results_and_text(
-    parts: list[ChatPart | str], call_id: str, unknown: UnknownTypes, image: ReadImage
+    parts: list[ChatPart | str], call_id: str, unknown: UnknownTypes, attach: ReadAttachment
 ) -> tuple[Turn, ...]:
     turns: list[Turn] = []
     for part in parts:
         if _is_result(part):
-            turns.append(ToolResult(part.tool_use_id or call_id, output_text(part.content, unknown, image)))
+            turns.append(ToolResult(part.tool_use_id or call_id, output_text(part.content, unknown, attach)))
         else:
-            turns.append(User(join_parts([part], unknown, image=image)))
+            turns.append(User(join_parts([part], unknown, attach=attach)))
     return tuple(turns)

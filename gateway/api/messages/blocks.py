@@ -4,13 +4,12 @@ from typing import Literal
 
 from msgspec import Raw, Struct
 
-from gateway.conversation.images import ImageReader, ReadImage
+from gateway.conversation.images import ImageReader, ReadAttachment
 from gateway.conversation.parts import (
     ATTACHMENTS,
     IMAGES,
     NULL,
     output_text,
-    placeholder,
     read_arguments,
     read_text,
     without_billing_line,
@@ -84,12 +83,12 @@ class BlockReader:
 
     def __init__(self, unknown: UnknownTypes, images: ImageReader) -> None:
         self._unknown, self._images = unknown, images
-        self._image: ReadImage = images.show  # as the current message's role has it
+        self._attach: ReadAttachment = images.show  # as the current message's role has it
         self._loaded: list[str] = []  # the tools that the current message makes available
 
     def turns(self, message: Message) -> list[Turn]:
         content = message.content or ""
-        self._image = self._images.omit if message.role == "assistant" else self._images.show
+        self._attach = self._images.omit if message.role == "assistant" else self._images.show
         turns: list[Turn]
         if message.role == "system":
             text = without_billing_line(self._join(content))
@@ -135,7 +134,7 @@ class BlockReader:
         if content is None or isinstance(content, str):
             return content or ""
         if isinstance(content, dict):
-            return output_text(content, self._unknown, self._image)
+            return output_text(content, self._unknown, self._attach)
         if depth > self.MAX_DEPTH:
             raise InvalidRequest(f"messages: blocks are nested more than {self.MAX_DEPTH} levels deep")
         return "\n\n".join([text for block in content if (text := self._text(block, depth)) is not None])
@@ -168,13 +167,13 @@ class BlockReader:
         source = block.source
         if block.type in IMAGES:
             if not isinstance(source, Source):
-                return self._image(block.image_url, NULL)
-            return self._image(source.url if source.type == "url" else source.data, NULL)
+                return self._attach("image", block.image_url, NULL)
+            return self._attach("image", source.url if source.type == "url" else source.data, NULL)
         if isinstance(source, Source) and source.type == "text":
             return read_text(source.data)
         if isinstance(source, Source) and source.type == "content":
             return self._join(source.content, depth + 1)
-        return placeholder(block.type)
+        return self._attach(ATTACHMENTS[block.type], NULL, NULL)
 
     def _change_tools(self, block: Block) -> str | None:
         tool = block.tool or ChangedTool()

@@ -12,7 +12,7 @@ from gateway.api.responses.ids import item_address
 from gateway.api.responses.options import RefersToStored
 from gateway.api.responses.reasoning import from_encrypted_content
 from gateway.api.responses.tools import TOOL_SEARCH, ToolList, search_result
-from gateway.conversation.images import ImageReader, ReadImage
+from gateway.conversation.images import ImageReader, ReadAttachment
 from gateway.conversation.parts import (
     NULL,
     ContentPart,
@@ -123,13 +123,13 @@ class AssistantItems:
     texts: list[str] = field(default_factory=list)
     calls: list[ToolCall] = field(default_factory=list)
 
-    def add(self, item: Item, unknown: UnknownTypes, image: ReadImage) -> None:
+    def add(self, item: Item, unknown: UnknownTypes, attach: ReadAttachment) -> None:
         if item.type == "reasoning":
-            self.reasoning.append(_reasoning(item, unknown))
+            self.reasoning.append(_reasoning(item, unknown, attach))
         elif item.type in CALLS:
             self.calls.append(_call(item))
         else:
-            self.texts.append(join_parts(item.content, unknown, image=image))
+            self.texts.append(join_parts(item.content, unknown, attach=attach))
 
     def turn(self) -> Assistant:
         return Assistant(
@@ -162,14 +162,13 @@ def read_turns(
         yield origin, group.turn()
 
 
-def _reasoning(item: Item, unknown: UnknownTypes) -> str:
+def _reasoning(item: Item, unknown: UnknownTypes, attach: ReadAttachment) -> str:
     if item.content:
-        return join_parts(item.content, unknown, "\n")
+        return join_parts(item.content, unknown, "\n", attach=attach)
     if item.is_reference():
         raise RefersToStored
-    return from_encrypted_content(read_text(item.encrypted_content)) or join_parts(
-        item.summary, unknown, "\n"
-    )
+    text = from_encrypted_content(read_text(item.encrypted_content))
+    return text or join_parts(item.summary, unknown, "\n", attach=attach)
 
 
 def _call(item: Item) -> ToolCall:
@@ -182,20 +181,20 @@ def _call(item: Item) -> ToolCall:
     return ToolCall(call_id, (item.type or "").removesuffix("_call"), read_arguments(next(given, NULL)))
 
 
-def _input_turns(item: Item, index: int, unknown: UnknownTypes, image: ReadImage) -> tuple[Turn, ...]:
+def _input_turns(item: Item, index: int, unknown: UnknownTypes, attach: ReadAttachment) -> tuple[Turn, ...]:
     """The turns of an item that is not the assistant's."""
     if item.type in RESULTS:
-        return (ToolResult(item.call_id or "", output_text(item.output, unknown, image)),)
+        return (ToolResult(item.call_id or "", output_text(item.output, unknown, attach)),)
     match item.type:
         case None | "item_reference" if item.is_reference():
             raise RefersToStored
         case None | "message":
             if item.role is None:
                 raise InvalidRequest(f"input[{index}].role: a message needs a role")
-            text = join_parts(item.content, unknown, image=image)
+            text = join_parts(item.content, unknown, attach=attach)
             return (User(text),) if item.role == "user" else instruction(item.role, text)
         case "agent_message":  # Codex's task for a subagent, or that agent's answer
-            return (User(join_parts(item.content, unknown, image=image)),)
+            return (User(join_parts(item.content, unknown, attach=attach)),)
         case "additional_tools" | "tool_search_output" if item.execution != "server":
             found = ToolList(unknown)
             found.add(item.tools, f"input[{index}].tools")
