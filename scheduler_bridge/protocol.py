@@ -169,6 +169,8 @@ class Output(Data, frozen=True):
     prompt_logprobs: list[Logprobs] = []
     engine_lives: bool = False  # the error is this request's own, so no other scheduler should try it
     invalid: bool = False  # the error is the engine's refusal of this request, which no retry would mend
+    # With the first ids, or with a finish before any: the time in the scheduler's queue, and in its engine.
+    waits_us: tuple[Count, Count] | None = None
     held_ms: Count = 0  # in the first output: how long the request waited for cache room
 
 

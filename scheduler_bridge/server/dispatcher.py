@@ -115,7 +115,10 @@ class Dispatcher:
             self._drop(entry)
         self._advance()
         for entry in entries:
-            self._send(entry.peer, Outputs([Output(entry.request.id, finish=finish, error=error)]))
+            waits_us = None if entry.has_told_waits else entry.tell_waits_us()
+            self._send(
+                entry.peer, Outputs([Output(entry.request.id, finish=finish, error=error, waits_us=waits_us)])
+            )
 
     def drain(self) -> None:
         """Accept nothing more. Requests whose schemas are being checked can go elsewhere at once."""
@@ -134,6 +137,8 @@ class Dispatcher:
                     output = replace(output, engine_lives=True)
                 if turn := self._admission.turns.get(output.id):
                     output = self._admission.observe(turn, output, now)
+                if not entry.has_told_waits and (output.ids or output.finish):
+                    output = replace(output, waits_us=entry.tell_waits_us())
                 by_peer[entry.peer].append(output)
                 entry.to_prefill = 0
                 if output.finish:

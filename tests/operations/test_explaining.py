@@ -6,7 +6,7 @@ import pytest
 
 from loadtest import servers
 from loadtest.v4_folder import v4_folder
-from tests.operations.support import CHAT, chat, post
+from tests.operations.support import CHAT, chat, post, stream
 
 REPLY = 'Hm.</think><｜DSML｜invoke name="run">\n</｜DSML｜invoke>'  # its call lacks the block around it
 TOOLS = [{"type": "function", "function": {"name": "run", "parameters": {"type": "object"}}}]
@@ -26,6 +26,22 @@ def server(tmp_path_factory):
 
 def line(server, answer):
     return server.record(answer.headers["x-request-id"])
+
+
+def test_a_late_first_token_is_split_into_queue_and_prefill(server):
+    with (
+        stream(server, ignore_eos=True) as occupant,
+        stream(server, 1, messages=chat("word " * 1000)["messages"]) as late,
+    ):
+        lines = occupant.iter_lines()
+        for _ in range(400):  # about 200 tokens, which take at least 400 ms
+            next(lines)
+        occupant.close()
+        late.read()
+    record = line(server, late)
+    assert record["queue_ms"] > 10 * line(server, occupant)["queue_ms"]
+    assert record["prefill_ms"] >= 0.9 * 1000 * record["prompt_tokens"] / PREFILL_TOKENS_PER_S
+    assert record["queue_ms"] + record["prefill_ms"] < record["first_token_ms"]
 
 
 @pytest.mark.parametrize(

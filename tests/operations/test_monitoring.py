@@ -50,7 +50,9 @@ def test_metrics_agree_with_the_log_about_a_conversation(server, turns):
 
 
 def test_the_docs_list_exactly_the_metrics_that_are_served(server, turns):
-    post(server, {})
+    post(server, {})  # a counter with labels has no series before its first count
+    parts = [{"type": "hologram"}, {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}]
+    post(server, chat(parts)).raise_for_status()
     served = {
         (
             family.name + "_total" * (family.type == "counter"),
