@@ -110,6 +110,13 @@ def test_an_abort_ends_the_replies_that_have_not_started(server):
         post(server, {"abort_all": True}, "sk-pair", "/abort_request").raise_for_status()
         reasons = [event["meta_info"]["finish_reason"] for event in events(response)]
     assert [reason["type"] for reason in reasons if reason] == ["abort"] * 6
+    assert server.record(response.headers["x-request-id"])["prompt_tokens"] == 2
+
+
+def test_a_batch_that_its_client_leaves_is_charged_only_for_the_prompts_that_started(server):
+    with batch(server, [ENDLESS] * 6) as response:
+        pass
+    assert server.record(response.headers["x-request-id"])["prompt_tokens"] == 2
 
 
 def test_a_dead_workers_places_come_free_and_a_removed_file_forgets_nothing(tmp_path):
