@@ -94,7 +94,7 @@ def test_a_schema_is_tried_once_and_refused_before_the_stream_starts(rig):
     format_ = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"type": "colour"}}}
     before = len(rig.server.bodies)
     for _ in range(2):
-        with pytest.raises(openai.BadRequestError, match="no such type: colour"):
+        with pytest.raises(openai.BadRequestError, match="does not compile: .*colour"):
             rig.chat(**HELLO, response_format=format_, reasoning_effort="none", stream=True)
     assert len(rig.server.bodies) == before + 1
 
@@ -161,7 +161,7 @@ def test_what_waiting_cannot_mend_ends_the_start(sglang_server, changes, message
 
 
 def test_a_server_with_another_model_is_refused(sglang_server, tmp_path):
-    (tmp_path / "config.json").write_text("{}")
+    (tmp_path / "config.json").write_text('{"vocab_size": 2}')
     (tmp_path / "tokenizer.json").write_text('{"added_tokens": [{"content": "<|im_start|>", "id": 1}]}')
     attach = {"engine": "sglang", "engine_url": sglang_server.url, "engine_api_key": KEY}
     with pytest.raises(StartupError, match="has another vocabulary than --model"):
