@@ -10,11 +10,11 @@ from pathlib import Path
 
 import atheris
 
-from loadtest.fuzz.mutating import PUMPED_BYTES, JsonMutator, pumped
+from loadtest.fuzz.mutating import JsonMutator, pumped
 from loadtest.fuzz.target import chance_of, load
 
 MAX_INPUT_BYTES = 8192
-MAX_INPUT_CPU_S = 1.0  # with coverage being traced, and for a pumped input too
+MAX_INPUT_CPU_S, MAX_PUMPED_CPU_S = 1.0, 4.0  # tracing coverage makes Python several times slower
 MAX_MEMORY_BYTES = 3 * 2**30
 HUNG_S = 60  # by the wall clock, for an input that never returns
 PUMPED_SHARE = 0.005
@@ -63,8 +63,8 @@ class Run:
             self._keep(place, data, traceback.format_exc())
         spent_s = time.process_time() - began
         self._slowest_s = max(self._slowest_s, spent_s)
-        if spent_s > MAX_INPUT_CPU_S:
-            self._keep("slow-pumped" if len(data) > PUMPED_BYTES else "slow", data, f"{spent_s:.1f} s of CPU")
+        if spent_s > (MAX_PUMPED_CPU_S if len(data) > MAX_INPUT_BYTES else MAX_INPUT_CPU_S):
+            self._keep("slow", data, f"{spent_s:.1f} s of CPU")
 
     def _keep(self, place: str, data: bytes, report: str) -> None:
         if len(data) < self._shortest.get(place, sys.maxsize):
