@@ -45,6 +45,10 @@ class PacedStream:
         self._await_token()
         self._phase = ""
 
+    @property
+    def silence_s(self) -> float:
+        return time.monotonic() - self._last_token_at
+
     def await_new_reply(self) -> None:
         """A reply survives the failure of only one scheduler."""
         replies = self._replies

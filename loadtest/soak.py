@@ -76,13 +76,13 @@ class Soak:
 
     def run(self) -> None:
         self._await_schedulers()
-        open_files = self._process.num_fds()
+        open_files = self._count_descriptors()
         uvloop.run(self._load())
         self._await_schedulers()
         with suppress(TimeoutError):
             servers.wait_until(lambda: not any(map(self.metric, IDLE_GAUGES)))
         self.faults += [f"{name} stays above zero" for name in IDLE_GAUGES if self.metric(name)]
-        if (leaked := self._process.num_fds() - open_files) > 2:
+        if (leaked := self._count_descriptors() - open_files) > 2:
             self.faults.append(f"{leaked} more files are open than at the start")
         if not httpx.post(
             self.gateway.url + CHAT, json=ORDINARY[CHAT], headers={"x-api-key": KEYS[-1]}
@@ -104,6 +104,11 @@ class Soak:
         ):
             self.faults.append("the gateway's memory grows")
         (self._folder / "gateway.log").write_text(log)
+
+    def _count_descriptors(self) -> int:
+        """Less one for each SQLite file, which is opened at its first use and then stays open."""
+        databases = {file.path for file in self._process.open_files() if ".sqlite" in file.path}
+        return self._process.num_fds() - len(databases)
 
     async def _load(self) -> None:
         await asyncio.gather(self._kill_schedulers(), *map(self._client, range(BURST_CLIENTS)))

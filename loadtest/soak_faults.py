@@ -28,6 +28,7 @@ from scheduler_bridge.protocol import SILENCE_LIMIT_S
 
 CLIENTS = 4
 FAULT_S, FREEZE_S = 4.0, SILENCE_LIMIT_S + 2
+PROBE_S = 1.0
 MAX_GAP_S = 5.0  # beyond the length of a freeze
 FEW_DESCRIPTORS, FROZEN_SCHEDULER, FROZEN_GATEWAY = "few descriptors", "frozen scheduler", "frozen gateway"
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -49,6 +50,9 @@ class FaultSoak:
         self._answered: list[str] = []
         self._fault = ""  # the one that is being inflicted
         self._is_over = False
+        # Without a script, `sim` never ends a reply, and a damaged body may ask for a million tokens.
+        self._replies = folder / "fault-replies"
+        self._replies.write_text('{"text": "Let me see.</think>It does nothing."}')
         self._keys = folder / "fault-keys"
         self._keys.write_text("".join(f'[keys.{name}]\nkey = "{name}"\n' for name in (*KEYS, "paced")))
 
@@ -92,9 +96,8 @@ class FaultSoak:
             self._schedulers[0].process.wait()
             self._schedulers[0] = self._start_scheduler(self._schedulers[0].address)
             time.sleep(FAULT_S)
-        for scheduler in self._schedulers:  # the paced stream may be on either
-            with self._during(FROZEN_SCHEDULER), frozen(scheduler.process.pid):
-                time.sleep(FREEZE_S)
+        with self._during(FROZEN_SCHEDULER):
+            self._freeze_under_the_stream()
         with self._during(FROZEN_GATEWAY), frozen(pid):
             time.sleep(FREEZE_S)
         for name, costly in BODIES.items():
@@ -103,6 +106,16 @@ class FaultSoak:
                 status = self._post(self._gateway, costly.path, content=body).status_code
             if status != costly.status:
                 self.faults.append(f"{name}: status {status}, not {costly.status}")
+
+    def _freeze_under_the_stream(self) -> None:
+        """The paced stream may be on either scheduler, and its next reply would avoid a frozen one."""
+        for scheduler in self._schedulers * 4:
+            with frozen(scheduler.process.pid):
+                time.sleep(PROBE_S)
+                if self._stream.silence_s > PROBE_S / 2:
+                    time.sleep(FREEZE_S - PROBE_S)
+                    return
+        self.faults.append("no freeze of a scheduler met the paced stream")
 
     def _send_grammars(self) -> None:
         """`sim` ignores grammars, so these go to a small model on the builtin engine."""
@@ -220,7 +233,8 @@ class FaultSoak:
 
     def _start_scheduler(self, address: str) -> servers.Running:
         flags = ("--model", v4_folder(), "--engine", "sim", "--sim-token-ms", 5)
-        return self._stack.enter_context(servers.scheduler(*flags, address=address, wait=False))
+        scheduler = servers.scheduler(*flags, "--sim-replies", self._replies, address=address, wait=False)
+        return self._stack.enter_context(scheduler)
 
     def _await_schedulers(self) -> None:
         """For longer than a heartbeat, because a gateway that has just thawed still believes in its links."""
