@@ -94,7 +94,7 @@ def test_a_schema_is_tried_once_and_refused_before_the_stream_starts(rig):
     format_ = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"type": "colour"}}}
     before = len(rig.server.bodies)
     for _ in range(2):
-        with pytest.raises(openai.BadRequestError, match="does not compile: .*colour"):
+        with pytest.raises(openai.BadRequestError, match=r"does not compile: .*colour"):
             rig.chat(**HELLO, response_format=format_, reasoning_effort="none", stream=True)
     assert len(rig.server.bodies) == before + 1
 
