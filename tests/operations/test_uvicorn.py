@@ -136,3 +136,23 @@ async def test_a_direct_response_has_the_bytes_that_uvicorn_would_write(request_
     ours, writes, was_closed = await written(request_head, headers, pieces, direct=True)
     assert (ours, was_closed) == (await written(request_head, headers, pieces, direct=False))[::2]
     assert writes <= len(pieces)
+
+
+async def test_idle_connections_are_closed_in_order_and_a_busy_one_is_not():
+    config = uvicorn.Config(PlainTextResponse("ok"), log_config=None, access_log=False, ws="none")
+    state, closed = uvicorn.Server(config).server_state, asyncio.Queue()
+    protocol = guarded_protocol(60, keep_alive_s=0.05)
+    for name in ("busy", "first", "second"):
+        connection = protocol(config, state, {})
+        transport = Mock(asyncio.Transport, get_extra_info={}.get, is_closing=lambda: False)
+        transport.close = lambda name=name: closed.put_nowait(name)
+        connection.connection_made(transport)
+        connection.data_received(b"GET / HTTP/1.1\r\n\r\n")
+        while not connection.cycle.response_complete:
+            await asyncio.sleep(0)
+        if name == "busy":
+            connection.data_received(b"GET / HT")
+        await asyncio.sleep(0.01)
+    async with asyncio.timeout(30):
+        assert [await closed.get(), await closed.get()] == ["first", "second"]
+    assert closed.empty()
