@@ -101,16 +101,18 @@ async def complete(services: Services, model: Model, exchange: Exchange) -> Resp
     generation = model.new_generation(exchange.key, requests)
 
     def echoes() -> list[str]:
-        texts = (
-            prompt
-            if isinstance(prompt, str)
-            else model.vocabulary.decode(prompt_request.ids.tolist(), request.skip_special_tokens)
-            for (_, prompt), prompt_request in zip(rows, requests, strict=True)
-        )
-        return [text for text in texts for _ in range(request.n or 1)]
+        """Ids can spell far more text than they take in the body, so it is the text that is measured."""
+        copies, limit, size, texts = request.n or 1, services.settings.max_body_bytes, 0, []
+        for (_, prompt), prompt_request in zip(rows, requests, strict=True):
+            decoded = model.vocabulary.decode_in_pieces(prompt_request.ids, request.skip_special_tokens)
+            pieces = []
+            for piece in [prompt] if isinstance(prompt, str) else decoded:
+                if (size := size + len(piece) * copies) > limit:
+                    raise InvalidRequest(f"echo: n copies of the prompt exceed {limit} characters")
+                pieces.append(piece)
+            texts += ["".join(pieces)] * copies
+        return texts
 
-    if request.echo and len(exchange.body) * (request.n or 1) > services.settings.max_body_bytes:
-        raise InvalidRequest(f"echo: n copies of the prompt exceed {services.settings.max_body_bytes} bytes")
     prefixes = await by_size(len(exchange.body), echoes) if request.echo else [""] * len(generation.choices)
     writer = CompletionWriter(generation, model.vocabulary, model.name, request, prefixes)
     await submit(services, exchange, generation)

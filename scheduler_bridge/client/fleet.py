@@ -213,7 +213,9 @@ class Fleet:
     def _link_to_listed(self) -> None:
         known = {link.address: link for link in self.links}
         listed = [
-            known.pop(address, None) or Link(address, self._vocabulary, self._keys, self._refresh_ready)
+            known.pop(address)
+            if address in known
+            else Link(address, self._vocabulary, self._keys, self._refresh_ready)
             for address in self._addresses
         ]
         for link in listed:
