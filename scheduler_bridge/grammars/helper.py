@@ -10,6 +10,7 @@ import sys
 import time
 from array import array
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from multiprocessing.connection import Connection
@@ -22,8 +23,9 @@ import xgrammar
 from transformers import PreTrainedTokenizerFast
 
 from scheduler_bridge.grammars.messages import DONE, FAILED, STARTED, CompileJob
+from scheduler_bridge.protocol import Constraint
 
-COMPILER_THREADS = 8
+COMPILER_THREADS, COMPILER_NICENESS = 8, 10  # together they weigh about as much as one ordinary thread
 MAX_WHITESPACE = 32  # in one run between JSON tokens; a small model may otherwise never leave it
 MAX_REASON_CHARS = 200
 SLOW_MASK_S, SLOW_NICENESS = 0.05, 5
@@ -71,15 +73,21 @@ def _compile(vocabulary: xgrammar.TokenizerInfo, scheduler: Connection) -> None:
     job = msgspec.msgpack.decode(scheduler.recv_bytes(), type=CompileJob)
     _limit_memory(job.budget.memory_bytes)
     peak_kib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    with _cpu_limit(job.budget.compile_s), _until_hang_up(scheduler):
-        compiler = xgrammar.GrammarCompiler(vocabulary, max_threads=COMPILER_THREADS)
-        if job.constraint.kind == "json_schema":
-            grammar = compiler.compile_json_schema(job.constraint.spec, max_whitespace_cnt=MAX_WHITESPACE)
-        else:
-            grammar = compiler.compile_structural_tag(job.constraint.spec)
+    # On Linux a priority belongs to a thread, and passes to those that it starts. So the compiler's threads
+    # give way to the engine, and the processes that this one forks for masks do not.
+    background = ThreadPoolExecutor(1, initializer=os.nice, initargs=(COMPILER_NICENESS,))
+    with _cpu_limit(job.budget.compile_s), _until_hang_up(scheduler), background:
+        grammar = background.submit(_compiled, vocabulary, job.constraint).result()
     grown_bytes = 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak_kib)
     scheduler.send_bytes(DONE + b"%d" % grown_bytes)
     _fork_for_each(scheduler, partial(_follow, grammar, vocabulary.vocab_size, job.budget.mask_s))
+
+
+def _compiled(vocabulary: xgrammar.TokenizerInfo, constraint: Constraint) -> xgrammar.CompiledGrammar:
+    compiler = xgrammar.GrammarCompiler(vocabulary, max_threads=COMPILER_THREADS)
+    if constraint.kind == "json_schema":
+        return compiler.compile_json_schema(constraint.spec, max_whitespace_cnt=MAX_WHITESPACE)
+    return compiler.compile_structural_tag(constraint.spec)
 
 
 def _follow(grammar: xgrammar.CompiledGrammar, vocab_size: int, mask_s: float, scheduler: Connection) -> None:
