@@ -22,7 +22,8 @@ WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from gateway.cli impor
 def refusal(*flags, launcher=("-m", "gateway")):
     """The one line with which `forebay serve` gives up."""
     command = [sys.executable, *launcher, "serve", "--model", model(), "--port", 0, *flags]
-    env = os.environ | {"FOREBAY_ENGINE": "sim"}
+    # Under its own template, this model would also get a warning that it is shown no tools.
+    env = os.environ | {"FOREBAY_ENGINE": "sim", "FOREBAY_CHAT_TEMPLATE": "config/hermes.jinja"}
     done = subprocess.run(
         list(map(str, command)), capture_output=True, text=True, timeout=120, cwd=ROOT, env=env
     )
