@@ -85,6 +85,7 @@ def test_a_request_id_passes_through_and_the_stages_are_timed(server, turns):
     answer = post(server, chat("my private words"), headers={"x-request-id": "trace-1"})
     assert answer.headers["x-request-id"] == "trace-1"
     stages = [row[0].strip("`") for row in doc_rows("monitoring.md", "Stages")]
+    stages.remove("images")  # this request has none
     assert re.findall(r"(\w+);dur=[\d.]+", answer.headers["server-timing"]) == stages
     assert list(server.record("trace-1")["stages_ms"]) == stages
     assert "private" not in server.log()
