@@ -80,7 +80,11 @@ def measure(engine: str, way: str) -> None:
         samples = {name: Sample() for name in groups}
         for turn, body in enumerate(bodies.growing(TOKENS, WARM_UP_TURNS + TURNS, seed=0)):
             before = {name: cpu_ms(pids) for name, pids in groups.items()}
-            reply = http.post(f"{front.url}/v1/chat/completions", json=body).raise_for_status().json()
+            reply = (
+                http.post(f"{front.url}/v1/chat/completions", json=body | {"stream": False})
+                .raise_for_status()
+                .json()
+            )
             if turn >= WARM_UP_TURNS:
                 for name, pids in groups.items():
                     samples[name].values.append(cpu_ms(pids) - before[name])
