@@ -78,7 +78,8 @@ def test_agent_compacts_and_goes_on_after_a_prompt_past_the_context(agent, works
 
 
 def test_agent_compacts_and_goes_on_after_a_reply_that_reaches_the_end_of_the_context(agent, workspace):
-    status, turns = outgrow(agent, workspace, 13, " think" * 30_000)
+    reasoning = "".join(f" Step {step}." for step in range(7000))  # a loop would be closed early
+    status, turns = outgrow(agent, workspace, 13, reasoning)
     assert (turns[3]["finish"], turns[3]["prompt_tokens"] + turns[3]["completion_tokens"]) == (
         "length",
         CONTEXT,

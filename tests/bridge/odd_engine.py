@@ -46,9 +46,9 @@ class Odd:
         if command.ids[0] == HANGS:
             time.sleep(600)
         request = command.request
-        print(
-            f"started on rank {request.rank}, {'with' if request.prefix_hashes else 'no'} hashes", flush=True
-        )
+        hashes = "with" if request.prefix_hashes else "no"
+        # Past the scheduler's queued output, so that the line is in the log before the reply is out.
+        os.write(1, f"started on rank {request.rank}, {hashes} hashes\n".encode())
         if command.ids[0] == FAILS:
             return self._send([Output(request.id, finish="error", error="its own fault")])
         # A salt for each rank gives each a cache of its own.

@@ -39,7 +39,7 @@ async def test_only_the_right_keys_on_both_ends_connect(rig):
         fleet = await rig.fleet(running, keys=keys, wait=False)
         await until(lambda fleet=fleet: "--bridge-keys" in fleet.why_unready(), 15)
         assert not fleet.ready
-    assert "refused a gateway whose key" in locked.log()
+    locked.wait_for_log("refused a gateway whose key", 30)
     assert (await ask(await rig.fleet(locked, keys=right), prompt(0))).finish == "length"
 
 

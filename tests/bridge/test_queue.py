@@ -87,6 +87,8 @@ async def test_a_dead_or_silent_gateway_frees_its_slots(rig, fate):
         socket.close()
     await waiting.ended()
     assert time.monotonic() - since < 10
+    if fate == "silent":
+        running.wait_for_log("fell silent", 30)  # the log is written by another thread
     assert ("fell silent" in running.log()) == (fate == "silent")
 
 

@@ -140,7 +140,8 @@ async def test_a_growing_conversation_hears_of_another_gateways_long_prefill_and
     assert (await ask(fleet, ids, buffer_number=1)).address != first.address
 
 
-async def test_cap_context_and_capabilities_each_steer_a_request(rig):
+async def test_cap_context_and_capabilities_each_steer_a_request(rig, monkeypatch):
+    monkeypatch.setattr("scheduler_bridge.client.routing.CACHE_QUERY_TIMEOUT_S", 10)  # a late one is avoided
     cap = "--cuda-graph-prefill-max-context"
     small = rig.start(cap, 256, wait=False)
     short = rig.start(cap, 1024, "--context-length", 1024, odd={"ODD_LACKS": "constraints"})
@@ -154,6 +155,7 @@ async def test_cap_context_and_capabilities_each_steer_a_request(rig):
         await ask(fleet, prompt(0, 9000))
 
     outgrown = await ask(fleet, prompt(20, 1000), 100)
+    await until(lambda: outgrown.stream.moves)  # the reply's end can overtake the verdict on its move
     assert (outgrown.stream.moves, outgrown.address, outgrown.finish) == (1, small.address, "length")
     assert outgrown.ids == (await ask(await rig.fleet(small), prompt(20, 1000), 100)).ids
     assert len((await ask(await rig.fleet(short), prompt(20, 1000), 100)).ids) == 24

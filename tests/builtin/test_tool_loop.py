@@ -38,7 +38,7 @@ def assert_uses_result(answer):
 
 
 def test_start_up_names_the_call_format_and_the_tokenizer_path(gateway):
-    assert "tool calls hermes, tokenizer fastokens" in gateway.log()
+    gateway.wait_for_log("tool calls hermes, tokenizer fastokens", 30)
     assert "no tools" not in gateway.log()
 
 
