@@ -114,14 +114,18 @@ def keygen(folder: Path) -> None:
     )
 
 
-@main.command("connect")
-@click.argument("agent", type=click.Choice(list(AGENTS), case_sensitive=False))
-@click.option(
+_url_option = click.option(
     "--url", metavar="URL", default=connect.DEFAULT_URL, show_default=True, help="The running gateway."
 )
-@click.option(
+_key_option = click.option(
     "--api-key", metavar="KEY", default="", envvar="FOREBAY_API_KEY", show_envvar=True, help="Your key to it."
 )
+
+
+@main.command("connect")
+@click.argument("agent", type=click.Choice(list(AGENTS), case_sensitive=False))
+@_url_option
+@_key_option
 @click.option("--model", metavar="NAME", default="", help="One of its models, in place of the default.")
 def connect_agent(agent: str, url: str, api_key: str, model: str) -> None:
     """Print the settings that point a coding agent at a running gateway. No file is changed."""
@@ -131,12 +135,8 @@ def connect_agent(agent: str, url: str, api_key: str, model: str) -> None:
 
 
 @main.command("check")
-@click.option(
-    "--url", metavar="URL", default=connect.DEFAULT_URL, show_default=True, help="The running gateway."
-)
-@click.option(
-    "--api-key", metavar="KEY", default="", envvar="FOREBAY_API_KEY", show_envvar=True, help="Your key to it."
-)
+@_url_option
+@_key_option
 @click.option("--model", metavar="NAME", help="Which of its models to check.  [default: the first]")
 @click.option(
     "--gsm8k",
@@ -165,9 +165,7 @@ def check_deployment(
 
 @main.command("usage")
 @click.option("--url", metavar="URL", help=f"The running gateway.  [default: {connect.DEFAULT_URL}]")
-@click.option(
-    "--api-key", metavar="KEY", default="", envvar="FOREBAY_API_KEY", show_envvar=True, help="Your key to it."
-)
+@_key_option
 @click.option(
     "--state-dir",
     type=click.Path(path_type=Path),

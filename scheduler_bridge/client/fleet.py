@@ -200,15 +200,16 @@ class Fleet:
     def _capable_links(self, request: Submit) -> list[Link]:
         """Those that can serve a request, up or down. If none can, it is refused here and not offered,
         because an older scheduler would ignore what it does not know."""
-        problems = {
-            link: why_incapable(request, link.last_info)
-            for link in self.links
-            if link.last_info and not (link.left_out or link.is_retired)
-        }
+        problems = {link: why_incapable(request, info) for link, info in self._engines_in_use().items()}
         capable = [link for link, problem in problems.items() if problem is None]
         if self.ready and not capable:
             raise NotAccepted("invalid", str(problems[self.ready[0]]))
         return capable
+
+    def _engines_in_use(self) -> dict[Link, EngineInfo]:
+        """As last heard, so a scheduler that is down for the moment counts too."""
+        in_use = (link for link in self.links if not (link.left_out or link.is_retired))
+        return {link: link.last_info for link in in_use if link.last_info}
 
     def _link_to_listed(self) -> None:
         known = {link.address: link for link in self.links}
@@ -259,11 +260,7 @@ class Fleet:
             link.is_retired = is_replaced or not link.ready
         self.ready = [link for link in self.links if link.ready]
         if self.ready:
-            infos = [
-                link.last_info
-                for link in self.links
-                if link.last_info and not (link.left_out or link.is_retired)
-            ]
+            infos = self._engines_in_use().values()
             self.info = max(infos, key=lambda info: info.max_prompt_tokens)
             self.max_images = min((info.images.max_images for info in infos if info.images), default=0)
             self.became_ready.set()

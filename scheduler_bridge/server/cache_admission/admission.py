@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from scheduler_bridge.prefix_hashes import POSITIONS, PrefixHasher, hash_count
 from scheduler_bridge.protocol import EngineStats, Ids, Limits, Output, Submit
 from scheduler_bridge.server.cache_admission.rank import MAX_UNSTREAMED_WAIT_S, MAX_WAIT_S, Rank, Turn
+from scheduler_bridge.server.queue import constraint_tokens
 
 MIN_TOKENS = 2048  # a shorter prompt is cheap to prefill again, and evicts little
 MAX_HASHERS = 1024
@@ -25,8 +26,8 @@ class _Held(NamedTuple):
 
     @property
     def tokens(self) -> int:
-        """Its memory, counted as in the queue: a schema takes as much as an id for every four characters."""
-        return len(self.ids) + (len(self.request.constraint.spec) // 4 if self.request.constraint else 0)
+        """Its memory, counted as in the queue."""
+        return len(self.ids) + (constraint_tokens(self.request.constraint) if self.request.constraint else 0)
 
 
 class CacheAdmission:
