@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing, suppress
 
 from gateway.admission.keys import ApiKeys
-from gateway.admission.places import Places
+from gateway.admission.permits import Permits
 from gateway.errors import Unavailable
 from gateway.http.body import Bodies
 from gateway.live.requests import SHARE_S, LiveRequests
@@ -36,7 +36,7 @@ class Services:
         self.settings = settings
         self.keys = ApiKeys(settings.api_key, settings.api_keys_file)
         self.state = StateFolder(settings.state_dir)
-        self.places = Places(self.state.path)
+        self.permits = Permits(self.state.path)
         self.ledger = Ledger(self.state)
         self.live = LiveRequests(self.state, self.ledger)
         self.responses = open_store(self.state, settings.max_stored_bytes, settings.max_stored_age_s)
@@ -64,7 +64,7 @@ class Services:
         ]
         if self.responses:
             chores.append(repeat("deleting expired responses", self.responses.sweep, SWEEP_S))
-        with self.log, closing(self.state), closing(self.places):
+        with self.log, closing(self.state), closing(self.permits):
             async with running(*chores):
                 # A scheduler that is up already should not see this worker refuse its first requests.
                 with suppress(TimeoutError):

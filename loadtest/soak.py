@@ -87,7 +87,7 @@ class Soak:
         if not httpx.post(
             self.gateway.url + CHAT, json=ORDINARY[CHAT], headers={"x-api-key": KEYS[-1]}
         ).is_success:
-            self.faults.append("the limited key has not got its place back")
+            self.faults.append("the limited key has not got its permit back")
         time.sleep(1)  # for the last lines
         log = self.gateway.log()
         logged = Counter(re.findall(r'"request_id":"soak-(\d+)"', log))

@@ -1,11 +1,11 @@
-"""Starting the replies of a batch a few at a time, when there are more than its key has places for."""
+"""Starting the replies of a batch a few at a time, when there are more than its key has permits for."""
 
 import asyncio
 import logging
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 
-from gateway.admission.places import Allowance
+from gateway.admission.permits import Allowance
 from gateway.generation.choice import Choice
 from scheduler_bridge.background import start_task
 from scheduler_bridge.client.errors import NotAccepted
@@ -16,7 +16,7 @@ ROOM_PATIENCE_S, ROOM_RETRY_S = 60.0, 0.25
 
 
 class Pacer:
-    """Starts the choices in order. The place of one that ends goes to the next."""
+    """Starts the choices in order. The permit of one that ends goes to the next."""
 
     def __init__(
         self,
@@ -33,8 +33,8 @@ class Pacer:
         self.is_aborted = False
 
     async def begin(self) -> None:
-        """Start those that have a place now. Their refusal is raised, and comes before the response."""
-        while self._waiting and self._has_place():
+        """Start those that have a permit now. Their refusal is raised, and comes before the response."""
+        while self._waiting and self._has_permit():
             await self._start(self._next())
         if self._waiting:
             self._task = start_task(self._start_rest())
@@ -50,7 +50,7 @@ class Pacer:
         if self._task:
             self._task.cancel()
 
-    def _has_place(self) -> bool:
+    def _has_permit(self) -> bool:
         return self._running < self._allowance.resize(self._running + len(self._waiting))
 
     def _next(self) -> Choice:
@@ -60,7 +60,7 @@ class Pacer:
     async def _start_rest(self) -> None:
         try:
             while self._waiting:
-                if self.is_aborted or self._has_place():
+                if self.is_aborted or self._has_permit():
                     await self._start_patiently(self._next())
                 else:
                     self._has_ended.clear()

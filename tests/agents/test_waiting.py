@@ -34,9 +34,9 @@ def test_without_keep_alives_the_agent_hangs_up_on_the_same_prefill(agent, works
 @only(CLAUDE)
 @pytest.mark.timeout(1200)
 def test_claude_waits_past_its_own_limit_of_ten_minutes(workspace):
-    one_place = ["--max-running-requests", 1, "--sim-token-ms", 500]
+    one_slot = ["--max-running-requests", 1, "--sim-token-ms", 500]
     with (
-        gateway(workspace, *engine_flags(workspace, [DONE]), *one_place) as server,
+        gateway(workspace, *engine_flags(workspace, [DONE]), *one_slot) as server,
         httpx.stream("POST", f"{server.url}/v1/completions", json=ENDLESS, headers=HEADERS) as occupant,
         workspace.start("Say it.") as process,
     ):
@@ -49,10 +49,10 @@ def test_claude_waits_past_its_own_limit_of_ten_minutes(workspace):
 
 
 def test_agent_tries_again_after_a_503(agent, workspace):
-    flags = engine_flags(workspace, ["The only place is mine.", calls(agent, "echo one > first.txt"), DONE])
-    one_place = ["--max-running-requests", 1, "--max-queued-requests", 0, "--sim-token-ms", 5]
+    flags = engine_flags(workspace, ["The only slot is mine.", calls(agent, "echo one > first.txt"), DONE])
+    one_slot = ["--max-running-requests", 1, "--max-queued-requests", 0, "--sim-token-ms", 5]
     with (
-        gateway(workspace, *flags, *one_place) as server,
+        gateway(workspace, *flags, *one_slot) as server,
         httpx.stream("POST", f"{server.url}/v1/completions", json=ENDLESS, headers=HEADERS) as occupant,
         workspace.start("Write the file.") as process,
     ):

@@ -1,4 +1,4 @@
-"""Overload, aborts and clients that leave, against a scheduler with one running and one waiting place."""
+"""Overload, aborts and clients that leave, against a scheduler with one slot and a queue of one."""
 
 import json
 import socket
@@ -53,7 +53,7 @@ def raw_post(server, body, declared_bytes=None):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_client_that_leaves_frees_its_place_running_or_queued(server, http, stream):
+def test_client_that_leaves_is_dropped_running_or_queued(server, http, stream):
     with raw_post(server, ENDLESS | {"stream": stream}):
         wait_for_load(http, 1, 0)
         with raw_post(server, ENDLESS | {"stream": stream}):
@@ -62,7 +62,7 @@ def test_client_that_leaves_frees_its_place_running_or_queued(server, http, stre
     wait_for_load(http, 0, 0)
 
 
-def test_client_that_leaves_during_prefill_frees_its_place(server, http):
+def test_client_that_leaves_during_prefill_frees_its_slot(server, http):
     with raw_post(server, {"messages": [{"role": "user", "content": "8 " * 500_000}]}):
         wait_for_load(http, 1, 0)
     wait_for_load(http, 0, 0)  # its prefill would outlast this wait
@@ -75,7 +75,7 @@ def test_client_that_leaves_in_the_middle_of_its_body_is_logged_as_gone(server, 
     wait_until(lambda: server.metric("forebay_requests_total", status="499") == before + 1)
 
 
-def test_stop_string_frees_the_place_though_the_engine_would_go_on(http):
+def test_stop_string_frees_the_slot_though_the_engine_would_go_on(http):
     body = ENDLESS | {"stop": " ", "thinking": False}  # a stop string does not match in reasoning
     assert http.post(CHAT, json=body).json()["choices"][0]["finish_reason"] == "stop"
     wait_for_load(http, 0, 0)

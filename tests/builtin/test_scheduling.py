@@ -68,7 +68,7 @@ def test_requests_that_outgrow_the_cache_are_preempted_and_end_unchanged(case):
         assert (len(reply.ids), reply.cached_tokens) == (8, 0)
 
 
-def test_a_cancelled_request_frees_its_place_and_its_pages(case):
+def test_a_cancelled_request_frees_its_slot_and_its_pages(case):
     with running(case.folder, max_running_requests=1) as client:
         client.put(endless := start(prompt(9), 2000), waiting := start(prompt(9, 1), 2000))
         client.wait(endless, tokens=2)

@@ -126,7 +126,7 @@ def test_a_swarm_that_fills_the_queue_cannot_starve_another_key(server):
         swarm = [stack.enter_context(stream(server, key="sk-ann")) for _ in range(7)]
         assert [each.status_code for each in swarm] == [200] * 6 + [503]
         with stream(server, 2, "sk-bob") as single:
-            swarm[0].close()  # one place comes free, and four of the swarm have waited longer
+            swarm[0].close()  # one slot comes free, and four of the swarm have waited longer
             assert last_event(single)["choices"][0]["finish_reason"] == "length"
 
 

@@ -79,7 +79,7 @@ def test_a_reader_that_lets_the_socket_fill_still_gets_every_token_in_order(serv
 
 
 @pytest.mark.parametrize("padding", [0, 100_000, 3_000_000])
-def test_a_client_that_leaves_before_any_reply_frees_its_place(server, padding):
+def test_a_client_that_leaves_before_any_reply_frees_its_slot(server, padding):
     """Nothing is written, so only reading can notice it, and a large body makes uvicorn pause that."""
     body = chat(max_tokens=ENDLESS, ignore_eos=True, padding="x" * padding)
     before = server.metric("forebay_requests_total", status="499")

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import pytest
 
 from gateway.admission.keys import Key
-from gateway.admission.places import FILE_NAME, Places
+from gateway.admission.permits import FILE_NAME, Permits
 from loadtest.servers import wait_until
 from tests.operations.support import ENDLESS, bearer, chat, http, post, serve, stream
 
@@ -23,8 +23,8 @@ max_concurrent_requests = 2
 HOLDER = """
 import pathlib, sys
 from gateway.admission.keys import Key
-from gateway.admission.places import Places
-print(len(Places(pathlib.Path(sys.argv[1])).take(Key("a", max_concurrent_requests=3), 2)), flush=True)
+from gateway.admission.permits import Permits
+print(len(Permits(pathlib.Path(sys.argv[1])).take(Key("a", max_concurrent_requests=3), 2)), flush=True)
 sys.stdin.read()
 """
 
@@ -69,7 +69,7 @@ def test_the_limit_holds_whichever_worker_is_asked(server):
     wait_until(lambda: post(server, chat(), "sk-pair").status_code == 200)
 
 
-def test_a_place_is_free_before_its_response_ends(server):
+def test_a_permit_is_free_before_its_response_ends(server):
     with stream(server, key="sk-pair"):
         assert {post(server, chat(), "sk-pair").status_code for _ in range(30)} == {200}
 
@@ -96,7 +96,7 @@ def test_a_paced_response_equals_an_unpaced_one(server):
     )
 
 
-def test_samples_take_places_and_give_them_back_as_they_end(server):
+def test_samples_take_permits_and_give_them_back_as_they_end(server):
     with stream(server, key="sk-pair", n=5):
         assert post(server, chat(), "sk-pair").status_code == 429
     wait_until(lambda: at_scheduler(server) == 0)
@@ -119,8 +119,8 @@ def test_a_batch_that_its_client_leaves_is_charged_only_for_the_prompts_that_sta
     assert server.record(response.headers["x-request-id"])["prompt_tokens"] == 2
 
 
-def test_a_dead_workers_places_come_free_and_a_removed_file_forgets_nothing(tmp_path):
-    places, key = Places(tmp_path), Key("a", max_concurrent_requests=3)
+def test_a_dead_workers_permits_come_free_and_a_removed_file_forgets_nothing(tmp_path):
+    permits, key = Permits(tmp_path), Key("a", max_concurrent_requests=3)
 
     def start_holder():
         command = [sys.executable, "-c", HOLDER, tmp_path]
@@ -129,10 +129,10 @@ def test_a_dead_workers_places_come_free_and_a_removed_file_forgets_nothing(tmp_
 
     with ExitStack() as stack:
         holder, held = start_holder()
-        assert (held, len(places.take(key, 9))) == (2, 1)
-        assert len(places.take(Key("b", max_concurrent_requests=3), 9)) == 3
+        assert (held, len(permits.take(key, 9))) == (2, 1)
+        assert len(permits.take(Key("b", max_concurrent_requests=3), 9)) == 3
         holder.kill()
         holder.wait()
         (tmp_path / FILE_NAME).unlink()
-        assert len(places.take(key, 1)) == 1
+        assert len(permits.take(key, 1)) == 1
         assert start_holder()[1] == 1
