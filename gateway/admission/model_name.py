@@ -60,7 +60,7 @@ def _endings(body: bytes, reach: int) -> Iterator[bytes]:
 
 
 def _may_have_key(body: bytes) -> bool:
-    return _KEY in body or b"\\u006" in body  # how the escape of each of its letters begins
+    return _KEY in body or b"\\u006" in body  # the JSON escape of any letter of "model" begins so
 
 
 def _read(json: bytes) -> str | None:

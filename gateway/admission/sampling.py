@@ -24,7 +24,7 @@ Budget = Annotated[int, Meta(ge=-1, le=2**31 - 1)]  # -1 is none
 Label = Annotated[str, Meta(min_length=1, max_length=256)]
 Priority = Annotated[int, Meta(ge=-100, le=100)]
 CacheSalt = Annotated[str, Meta(max_length=256)]
-# By the `id` of what was asked: a batch shares one, and would otherwise convert it a thousand times.
+# Each converted `logit_bias`, by the `id()` of the client's. A batch shares one, so it is converted once.
 KnownBiases = dict[int, dict[int, float]]
 
 

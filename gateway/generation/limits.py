@@ -5,7 +5,7 @@ from scheduler_bridge.model_files import ModelFiles
 
 
 class TokenLimits:
-    """The schedulers' own, once one has connected. Until then, those in the model's files."""
+    """A model's context length and vocabulary size: its files', until a scheduler has stated its own."""
 
     def __init__(self, files: ModelFiles, fleet: Fleet, context_length: int | None) -> None:
         self._files, self._fleet, self._context_length = files, fleet, context_length

@@ -103,7 +103,7 @@ class GeneratedResponse:
         data = self._writer.open() + self._read(exchange)
         if self._is_over and self._before_end:
             await self._before_end()
-        if not (direct and self._is_over):  # or else the next line is the last, and does not wait
+        if not (direct and self._is_over):  # a reply that goes out in one direct write needs no timer
             self._schedule_tick(exchange)
         self._is_sending = True
         await exchange.start(200, _STREAM_HEADERS + self._headers, data, last=self._is_over)
@@ -142,8 +142,9 @@ class GeneratedResponse:
         return b"".join(ready)
 
     def _pass_on(self, exchange: Exchange, direct: Direct) -> None:
-        """Nearly every token goes this way, while the task sleeps: waking it adds a fifth to a token's cost.
+        """Write new outputs straight to the socket, while the request's task sleeps.
 
+        Nearly every token goes this way, because waking the task adds a fifth to a token's cost.
         The task takes over at the stream's end, and when the socket is full.
         """
         generation = self._generation

@@ -113,7 +113,7 @@ class TurnChoice(Choice):
         return None
 
     def _is_models_end(self, last: list[int]) -> bool:
-        """A stop id of the client's is not, unless it is one that ends the model's replies anyway."""
+        """Whether the model chose to end. A client's stop id does not count, unless it is an EOS id too."""
         sampling = self.request.sampling
         if sampling.ignore_eos:
             return False

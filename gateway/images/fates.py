@@ -155,7 +155,10 @@ class ImageChecker:
 
 
 async def off_the_loop(fates: Iterator[Fate]) -> list[Fate]:
-    """In slices, so that requests take turns at the decoders, and one whose client has left stops."""
+    """Collect the fates on the decoders' threads, for `SLICE_S` at a time.
+
+    So requests take turns at those threads, and the work stops if the client leaves.
+    """
     found: list[Fate] = []
     while not await in_thread(partial(_take_slice, fates, found), _threads):
         pass
@@ -163,7 +166,7 @@ async def off_the_loop(fates: Iterator[Fate]) -> list[Fate]:
 
 
 def _take_slice(fates: Iterator[Fate], found: list[Fate]) -> bool:
-    """Whether that was the last."""
+    """Add to `found` for about `SLICE_S`. Returns whether `fates` is used up."""
     deadline = time.monotonic() + SLICE_S
     for fate in fates:
         found.append(fate)

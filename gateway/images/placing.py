@@ -40,13 +40,14 @@ class PlacedImages:
         self.added_tokens = sum([image.tokens - 1 for _, image in self._shown])
 
     def expand(self, encoded: Encoded, known_tokens: int = 0) -> Encoded:
-        """Give each image its stand-ins, and note in `fates` where they are, `known_tokens` further on.
+        """Replace each image's one token with all its stand-ins, and note their offset in `fates`.
 
-        The control offsets that come back are those of the marked prompt, to which checkpoints refer.
+        That offset is in the whole prompt, which has `known_tokens` before `encoded`. The control offsets
+        that come back leave out the image tokens, because checkpoints count only the template's controls.
         """
         positions = np.flatnonzero(encoded.ids == self._token_id)
         parts: list[Ids] = []
-        start, added = 0, [0]  # by the images before each one, and by all
+        start, added = 0, [0]  # `added[n]` is how many ids the first n images have added
         for position, (index, image) in zip(positions.tolist(), self._shown, strict=True):
             placed = replace(image, offset=known_tokens + position + added[-1])
             self.fates[index] = replace(self.fates[index], result=placed)

@@ -63,7 +63,7 @@ def is_first(folder: Path, deed: str) -> bool:
 
 @contextmanager
 def warning_once(folder: Path) -> Iterator[None]:
-    """Meanwhile, only one of the workers logs each warning. They all find the same things at start-up."""
+    """Inside the block, only one worker logs each warning. They all find the same things at start-up."""
 
     def is_news(record: logging.LogRecord) -> bool:
         return record.levelno != logging.WARNING or is_first(folder, record.getMessage())

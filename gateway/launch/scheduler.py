@@ -8,6 +8,6 @@ from scheduler_bridge.settings import SchedulerSettings
 
 
 def run_scheduler(settings: SchedulerSettings, address: str, on_ready: Callable[[], None]) -> None:
-    # It is the workers' folder. SGLang and vLLM read the same variable, and would write into it.
+    # This names the folder of the workers' metrics. SGLang and vLLM read it too, and would write there.
     os.environ.pop("PROMETHEUS_MULTIPROC_DIR", None)
     process.run(settings, address, lambda _: on_ready())

@@ -35,7 +35,7 @@ class LiveRequest(Struct, kw_only=True):
     route: str
     conversation: str | None
     time: float  # its arrival
-    # "generating", or "waiting" for its first token. In place of that, `states.py` puts what it waits for.
+    # "generating", or "waiting" for its first token. `states.py` refines that, by asking the scheduler.
     state: str
     scheduler: str | None
     wire_id: str | None  # its id at that scheduler

@@ -56,7 +56,7 @@ class LiveRequests:
         self._entries[generation] = _Entry(exchange, conversation, Meter(key, record.model or "", record))
 
     def remove(self, generation: Generation) -> None:
-        """Its record must have its final tokens before the loop next runs anything else."""
+        """The ledger reads the record's token counts later, so fill them in before the next `await`."""
         meter = self._entries.pop(generation).meter
         if generation.is_accepted:
             self._ledger.count_ended(meter)

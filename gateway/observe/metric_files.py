@@ -8,7 +8,10 @@ from prometheus_client import values
 
 
 class _ProcessName:
-    """The process id, for file names. No two are equal, and a new one makes the library reopen its files."""
+    """The process id, as prometheus_client puts it in file names.
+
+    The library reopens its files when this value changes. Instances are never equal, so a new one forces it.
+    """
 
     def __str__(self) -> str:
         return str(os.getpid())

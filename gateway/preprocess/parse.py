@@ -17,7 +17,7 @@ SKIPPING_SPEEDUP = 4
 
 
 async def parse(model: Preprocessor, kind: type[R], body: bytes, lookup: HistoryLookup | None) -> Parsed[R]:
-    """The result lacks the messages that are known. If anything is amiss with the rest, it has them all."""
+    """Parse the body, less the messages that `lookup` knows. If that fails, parse all of it."""
     if lookup and lookup.resumption:
         parse_rest = partial(resuming.parse_rest, kind, lookup, model.defaults)
         with suppress(RequestError):

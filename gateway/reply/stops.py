@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 
 class StopMatcher:
-    """The stop string that is complete first wins; of two that end together, the longer."""
+    """Finds a reply's stop string: the first to be complete, or the longer of two that end together."""
 
     def __init__(self, stops: Sequence[str], *, keep: bool = False) -> None:
         self.matched: str | None = None

@@ -60,7 +60,7 @@ class SchedulerLists:
         addresses = values.get("scheduler")
         if not (addresses and isinstance(addresses, tuple)):
             raise StartupError(f"{self._file.path} lists no scheduler for {name}")
-        # The file is then meant for a successor, and so are the schedulers.
+        # A file that names another model is meant for a successor, and so are the schedulers that it lists.
         if values.get("model") != model:
             raise StartupError(f"{self._file.path} gives {name} another `model`, which needs a new gateway")
         for address in addresses:

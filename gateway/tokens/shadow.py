@@ -19,7 +19,10 @@ NICENESS = 10
 
 
 class Shadow:
-    """`on_result(kind, matched)` and `on_mismatch()` are called on the checking thread."""
+    """Runs a sample of the checks that it is offered, one at a time, within a budget of CPU time.
+
+    `on_result(kind, matched)` and `on_mismatch()` are called on the checking thread.
+    """
 
     def __init__(self, rate: float, on_result: Callable[[str, bool], None]) -> None:
         self._rate = rate

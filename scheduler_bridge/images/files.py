@@ -11,7 +11,8 @@ from PIL import ExifTags, GifImagePlugin, Image, JpegImagePlugin, PngImagePlugin
 from scheduler_bridge.images.vision import Size, at_low_detail
 
 MAX_SIDE = 8192
-# Pillow holds four copies of a WebP's pixels, and makes one under the GIL. So many cost what a PNG may.
+# Pillow holds four copies of a WebP's pixels, and makes one under the GIL. A WebP of this size costs as much
+# as the largest PNG.
 MAX_WEBP_PIXELS = 4096 * 4096
 # Each scan of a progressive JPEG is a pass over the whole picture, and takes a few bytes. Cameras write ten.
 MAX_JPEG_SCANS = 500

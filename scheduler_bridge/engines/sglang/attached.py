@@ -22,6 +22,8 @@ POLLS_PER_METRICS_PAGE = 5  # the page is costly to write
 
 
 class AttachedSGLang(AttachedEngine):
+    """Reads what the server can do from its `/server_info`, and streams each reply from its `/generate`."""
+
     name = "SGLang"
     health_path = "/ready"  # its /health generates a token
     parser_prefix = "deepseek-"

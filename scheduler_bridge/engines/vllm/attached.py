@@ -32,6 +32,8 @@ TRIAL_TAG = Constraint(
 
 
 class AttachedVllm(AttachedEngine):
+    """Learns what the server can do from trial requests, and streams each reply as a completion of ids."""
+
     name = "vLLM"
     health_path = "/health"
     parser_prefix = "deepseek_"
