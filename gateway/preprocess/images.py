@@ -19,13 +19,18 @@ from scheduler_bridge.protocol import Ids
 
 
 async def encode_with_images(
-    model: Preprocessor, rendering: Rendering[R], marked: Segments, record: Record, limit: int, owner: str
+    preprocessor: Preprocessor,
+    rendering: Rendering[R],
+    marked: Segments,
+    record: Record,
+    limit: int,
+    owner: str,
 ) -> Encoded:
     """Also notes the new images' fates. `limit` and the ids count each image at its full length."""
-    placed = await place_images(model, rendering.parsed, marked, owner)
+    placed = await place_images(preprocessor, rendering.parsed, marked, owner)
     record.lap("images")
     try:
-        encoded = await model.encoder.encode(placed.segments, limit=limit)
+        encoded = await preprocessor.encoder.encode(placed.segments, limit=limit)
     except PromptTooLong as error:
         raise PromptTooLong(error.tokens + placed.added_tokens, limit) from None
     if (tokens := len(encoded.ids) + placed.added_tokens) > limit:
@@ -37,21 +42,23 @@ async def encode_with_images(
     return encoded
 
 
-async def place_images(model: Preprocessor, parsed: Parsed[R], marked: Segments, owner: str) -> PlacedImages:
-    assert model.images
-    fates, vision = await off_the_loop(_new_fates(model, parsed, owner)), model.images.vision
+async def place_images(
+    preprocessor: Preprocessor, parsed: Parsed[R], marked: Segments, owner: str
+) -> PlacedImages:
+    assert preprocessor.images
+    fates, vision = await off_the_loop(_new_fates(preprocessor, parsed, owner)), preprocessor.images.vision
     return await by_size(sum(map(len, marked.runs)), lambda: PlacedImages(marked, fates, vision))
 
 
-def encode_now(model: Preprocessor, parsed: Parsed[R], marked: Segments, owner: str) -> Ids:
+def encode_now(preprocessor: Preprocessor, parsed: Parsed[R], marked: Segments, owner: str) -> Ids:
     """Blocks, and sets no limit: for the shadow check."""
-    assert model.images
+    assert preprocessor.images
     fates = []
-    for fate in _new_fates(model, parsed, owner):
+    for fate in _new_fates(preprocessor, parsed, owner):
         fates.append(fate)
-        model.shadow.rest()
-    placed = PlacedImages(marked, fates, model.images.vision)
-    return placed.expand(Encoded(model.encoder.encode_now(placed.segments), [])).ids
+        preprocessor.shadow.rest()
+    placed = PlacedImages(marked, fates, preprocessor.images.vision)
+    return placed.expand(Encoded(preprocessor.encoder.encode_now(placed.segments), [])).ids
 
 
 def all_fates(rendering: Rendering[R]) -> list[Fate]:
@@ -63,11 +70,11 @@ def all_fates(rendering: Rendering[R]) -> list[Fate]:
     return earlier + [Fate(first_item + each.item, each.omission, spent) for each in sent if each.omission]
 
 
-def _new_fates(model: Preprocessor, parsed: Parsed[R], owner: str) -> Iterator[Fate]:
-    assert model.images
+def _new_fates(preprocessor: Preprocessor, parsed: Parsed[R], owner: str) -> Iterator[Fate]:
+    assert preprocessor.images
     earlier, first_item = _skipped(parsed.lookup.resumption if parsed.lookup else None)
     spent, sent = earlier[-1].spent if earlier else Spent(), parsed.request.images.sent
-    return model.images.fates(owner, sent, parsed.setup.max_images, spent, first_item)
+    return preprocessor.images.fates(owner, sent, parsed.setup.max_images, spent, first_item)
 
 
 def _skipped(resumption: Resumption | None) -> tuple[list[Fate], int]:

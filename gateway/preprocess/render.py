@@ -39,23 +39,23 @@ class HasImages(Exception):
     """The text cannot be encoded part by part, because it has marks whose fate must be decided first."""
 
 
-def render(model: Preprocessor, parsed: Parsed[R]) -> "Rendering[R]":
+def render(preprocessor: Preprocessor, parsed: Parsed[R]) -> "Rendering[R]":
     """Lazy: the text is made as the tokenizer asks for it, on the tokenizer's threads if there is much."""
-    return Rendering(model, parsed)
+    return Rendering(preprocessor, parsed)
 
 
 def render_plainly(
-    model: Preprocessor, kind: type[R], body: bytes, max_images: int | None = None
+    preprocessor: Preprocessor, kind: type[R], body: bytes, max_images: int | None = None
 ) -> tuple[Parsed[R], Prompt]:
     """With no shortcut, for showing a prompt and for the shadow check. Blocks.
 
     `max_images` is the limit of an earlier reading, since which the schedulers may have changed.
     """
-    parsed = parse_whole(model, kind, body)
+    parsed = parse_whole(preprocessor, kind, body)
     if max_images is not None:
         parsed = parsed._replace(setup=msgspec.structs.replace(parsed.setup, max_images=max_images))
     conversation, _ = next(parsed.request.parts(parsed.setup))
-    return parsed, model.template.render(conversation)
+    return parsed, preprocessor.template.render(conversation)
 
 
 class Rendering(Generic[R]):
@@ -63,19 +63,19 @@ class Rendering(Generic[R]):
 
     notes: RenderNotes[R]
 
-    def __init__(self, model: Preprocessor, parsed: Parsed[R]) -> None:
+    def __init__(self, preprocessor: Preprocessor, parsed: Parsed[R]) -> None:
         self.parsed = parsed
         self.resumption = parsed.lookup.resumption if parsed.lookup else None
         self.skips_a_beginning = self.resumption is not None
         self.rendering_s = 0.0  # spent in `parts`
-        self._model = model
+        self._preprocessor = preprocessor
 
     def whole(self) -> Segments | str:
-        if self._model.resumable and self.parsed.lookup:
-            return Segments.join(self._render(self._model.resumable, None))
+        if self._preprocessor.resumable and self.parsed.lookup:
+            return Segments.join(self._render(self._preprocessor.resumable, None))
         conversation, _ = next(self.parsed.request.parts(self.parsed.setup))
         self.notes = notes = RenderNotes(self.parsed)
-        notes.ending = self._model.template.render(conversation)
+        notes.ending = self._preprocessor.template.render(conversation)
         notes.continue_final = conversation.continue_final
         return notes.ending.content
 

@@ -49,23 +49,25 @@ class TokenizedPrompt(Struct, Generic[R]):
 
 
 async def tokenize(
-    model: Preprocessor, rendering: Rendering[R], record: Record, limit: int, owner: str = ""
+    preprocessor: Preprocessor, rendering: Rendering[R], record: Record, limit: int, owner: str = ""
 ) -> TokenizedPrompt[R]:
     """Raises `PromptTooLong` past `limit` tokens. `owner` is the name of the request's key."""
     parsed, resumption = rendering.parsed, rendering.resumption
     try:
-        encoded = await _encode(model, rendering, record, limit, owner)
-        tokens = _after_known_ids(model, rendering, encoded, limit)
+        encoded = await _encode(preprocessor, rendering, record, limit, owner)
+        tokens = _after_known_ids(preprocessor, rendering, encoded, limit)
     except (RequestError, CannotResume):
         if not (parsed.lookup and rendering.skips_a_beginning):
             raise
-        parsed = await parse(model, type(parsed.request), parsed.body, parsed.lookup.skipping_less())
+        parsed = await parse(preprocessor, type(parsed.request), parsed.body, parsed.lookup.skipping_less())
     else:
         record.unknown_types = [*parsed.request.unknown_types]
         if rendering.skips_a_beginning:
             record.resumed = True
-            model.shadow.offer(
-                "history", partial(_equals_plain, model, parsed, tokens.ids, owner), model.stop_resuming
+            preprocessor.shadow.offer(
+                "history",
+                partial(_equals_plain, preprocessor, parsed, tokens.ids, owner),
+                preprocessor.stop_resuming,
             )
         has_grown = resumption is not None and tokens.buffer is resumption.cached.buffer
         number = tokens.buffer.number if tokens.buffer and has_grown else None
@@ -77,19 +79,21 @@ async def tokenize(
             prompt.images = shown_images(fates)
             record.images = dict(Counter([each.outcome for each in fates]))
         return prompt
-    return await tokenize(model, render(model, parsed), record, limit, owner)
+    return await tokenize(preprocessor, render(preprocessor, parsed), record, limit, owner)
 
 
 async def _encode(
-    model: Preprocessor, rendering: Rendering[R], record: Record, limit: int, owner: str
+    preprocessor: Preprocessor, rendering: Rendering[R], record: Record, limit: int, owner: str
 ) -> Encoded:
     size = len(rendering.parsed.source)
     is_long = size >= MIN_PARTED_BYTES and size <= max_counted_chars(limit) and not rendering.resumption
-    if is_long and model.resumable:
+    if is_long and preprocessor.resumable:
         record.lap("render")
         encoded = None
         with suppress(HasImages):
-            encoded = await model.encoder.encode_parts(rendering.parts(model.resumable), limit=limit)
+            encoded = await preprocessor.encoder.encode_parts(
+                rendering.parts(preprocessor.resumable), limit=limit
+            )
         if encoded:
             record.lap("tokenize")
             record.recharge(rendering.rendering_s * 1000, source="tokenize", target="render")  # they overlap
@@ -98,17 +102,21 @@ async def _encode(
     record.lap("render")
     if rendering.parsed.request.images.has_marks:
         assert isinstance(content, Segments)
-        return await images.encode_with_images(model, rendering, content, record, limit, owner)
-    encoded = await model.encoder.encode(content, limit=limit)
+        return await images.encode_with_images(preprocessor, rendering, content, record, limit, owner)
+    encoded = await preprocessor.encoder.encode(content, limit=limit)
     record.lap("tokenize")
     return encoded
 
 
-def _after_known_ids(model: Preprocessor, rendering: Rendering[R], new: Encoded, limit: int) -> PromptTokens:
+def _after_known_ids(
+    preprocessor: Preprocessor, rendering: Rendering[R], new: Encoded, limit: int
+) -> PromptTokens:
     known_ids, resumption = rendering.notes.known_ids, rendering.resumption
     if known_ids is None:
         if new.awaits_check:
-            model.encoder.offer_check(lambda: _read_plainly(model, rendering.parsed)[1], new.ids)
+            preprocessor.encoder.offer_check(
+                lambda: _read_plainly(preprocessor, rendering.parsed)[1], new.ids
+            )
         return PromptTokens(new.ids, new.control_offsets)
     # The limits on length and on unbroken text count the known ids too, so only a whole read can apply them.
     if len(known_ids) + len(new.ids) > limit or new.has_unbroken_runs:
@@ -124,17 +132,17 @@ def _after_known_ids(model: Preprocessor, rendering: Rendering[R], new: Encoded,
     return PromptTokens(ids, new.control_offsets, buffer)
 
 
-def _read_plainly(model: Preprocessor, parsed: Parsed[R]) -> tuple[Parsed[R], Segments]:
-    plain, prompt = render_plainly(model, type(parsed.request), parsed.body, parsed.setup.max_images)
+def _read_plainly(preprocessor: Preprocessor, parsed: Parsed[R]) -> tuple[Parsed[R], Segments]:
+    plain, prompt = render_plainly(preprocessor, type(parsed.request), parsed.body, parsed.setup.max_images)
     assert isinstance(prompt.content, Segments)
     return plain, prompt.content
 
 
-def _equals_plain(model: Preprocessor, parsed: Parsed[R], ids: Ids, owner: str) -> bool:
+def _equals_plain(preprocessor: Preprocessor, parsed: Parsed[R], ids: Ids, owner: str) -> bool:
     try:
-        plain, segments = _read_plainly(model, parsed)
+        plain, segments = _read_plainly(preprocessor, parsed)
         if plain.request.images.has_marks:
-            return np.array_equal(images.encode_now(model, plain, segments, owner), ids)
-        return np.array_equal(model.encoder.encode_now(segments), ids)
+            return np.array_equal(images.encode_now(preprocessor, plain, segments, owner), ids)
+        return np.array_equal(preprocessor.encoder.encode_now(segments), ids)
     except RequestError:
         return False
