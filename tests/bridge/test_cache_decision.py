@@ -207,3 +207,18 @@ def test_holding_stops_when_the_overload_does():
     assert (driver.admission.held_requests, driver.admission.held_tokens) == (0, 0)
     driver.tick(60)
     assert not driver.admission.is_holding
+
+
+@pytest.mark.parametrize("name", GOOD)
+def test_good_traffic_that_follows_an_overload_does_not_keep_it_holding(name):
+    scale = replace(SCALE, step_s=0.005)
+    overload, good = agents(12, scale), GOOD[name]
+    calm_at, lasts_s = (Replay(scale, admits=True).run(tasks).duration_s for tasks in (overload, good(scale)))
+    later = [
+        replace(task, start_s=calm_at + seed * lasts_s + task.start_s)
+        for seed in range(2)
+        for task in good(scale, seed=seed)
+    ]
+    replay = Replay(scale, admits=True)
+    assert replay.run(overload + later).longest_held_s > 0
+    assert not replay.admission.is_holding

@@ -13,7 +13,7 @@ MAX_WAIT_S, MAX_UNSTREAMED_WAIT_S = 240.0, 45.0
 # Engines cache whole blocks, so a smaller shortfall is no eviction.
 MIN_LOST_TOKENS, MIN_LOST_SHARE = 1024, 0.125
 SPARE = 0.06  # of the cache
-CALM_KEEPS = 8  # holding ends once nobody has waited for this many times `keep_s`
+CALM_KEEPS = 8  # holding ends once nobody has lacked room for this many times `keep_s`
 DECISION_GAP_S = 0.0005  # for each conversation, so that deciding takes a small part of a core
 RETRY_S = 600.0  # after holding has not helped
 
@@ -104,17 +104,18 @@ class Rank:
             if not (self._is_suspect and self._should_hold(now)):
                 return False
             self.is_holding, self._waited_at = True, now
-        if self.line:
-            self._waited_at = now
         if self._gauge.is_beyond_help:
             self._retry_at = now + RETRY_S
             self.stop_holding(now)
+            return True
+        if now < self._decide_at:
+            return False
+        self._decide(now)
+        # Every newcomer stands in line until the next decision. Only those that it leaves there lack room.
+        if self.line:
+            self._waited_at = now
         elif now - self._waited_at > CALM_KEEPS * self._keep_s:
             self.stop_holding(now)
-        elif now >= self._decide_at:
-            self._decide(now)
-        else:
-            return False
         return True
 
     def stop_holding(self, now: float) -> None:
