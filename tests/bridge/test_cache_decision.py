@@ -13,7 +13,7 @@ from scheduler_bridge.protocol import EngineStats, Limits, Output, Sampling, Sub
 from scheduler_bridge.server.cache_admission.admission import CacheAdmission
 from scheduler_bridge.server.cache_admission.conversations import Conversations
 from scheduler_bridge.server.cache_admission.deciding import Cache, Claim, Footprint, decide
-from scheduler_bridge.server.cache_admission.rank import MAX_UNSTREAMED_WAIT_S, MAX_WAIT_S
+from scheduler_bridge.server.cache_admission.rank import MAX_UNSTREAMED_WAIT_S, MAX_WAIT_S, Rank
 from tests.bridge.rig import prompt
 
 NOW = 1000.0
@@ -141,6 +141,7 @@ class Driver:
     """Sends turns of 8,192 tokens by hand, to ranks that each hold three of them."""
 
     def __init__(self, ranks=1, limits=LIMITS, host_cache_ratio=0):
+        self.answer_s = 1.0
         self.admission, self.now = CacheAdmission(ranks, limits, host_cache_ratio), 0.0
         self._stats = EngineStats(cache_capacity_tokens=ranks * 28_000)
         self.tick()
@@ -154,7 +155,7 @@ class Driver:
         return self.admission.arrive(request, prompt(seed, tokens), b"", self.now)
 
     def answer(self, seed, cached_tokens):
-        self.now += 1
+        self.now += self.answer_s
         output = Output(str(seed), [0], cached_tokens=cached_tokens)
         self.admission.observe(self.admission.turns[str(seed)], output, self.now)
         self.admission.leave(str(seed), self.now)
@@ -185,6 +186,31 @@ def test_short_prompts_huge_prompts_and_begun_replies_are_never_held():
     assert not driver.is_held(11, 2047)
     assert not driver.is_held(12, 28_001)
     assert not driver.is_held(13, resumed=5)
+
+
+def test_the_bound_holds_however_many_conversations_there_are(monkeypatch):
+    driver = Driver().crowd()
+    monkeypatch.setattr(f"{Rank.__module__}.DECISION_GAP_S", 10)  # as with tens of thousands of them
+    assert driver.is_held(10, priority=-1)
+    bound_at = driver.now + MAX_UNSTREAMED_WAIT_S
+    while not driver.tick():
+        assert driver.now < bound_at
+
+
+def test_the_dispatcher_hears_at_once_when_holding_begins_again(monkeypatch):
+    """It queues a request before it shows it to an admission that says it is not holding."""
+    monkeypatch.setattr(f"{Rank.__module__}.DECISION_GAP_S", 1)
+    driver = Driver().crowd()
+    driver.admission.release_all(driver.now)
+    driver.answer_s = 0.01
+    for turn in range(18):
+        driver.answer(turn % 6, 0)
+        assert not driver.is_held(turn % 6)
+        driver.tick(0.01)
+        if driver.admission.is_holding:
+            return
+        assert not driver.is_held(10 + turn, 2048)
+    pytest.fail("holding never began again")
 
 
 def test_the_line_is_bounded():

@@ -15,6 +15,7 @@ MIN_LOST_TOKENS, MIN_LOST_SHARE = 1024, 0.125
 SPARE = 0.06  # of the cache
 CALM_KEEPS = 8  # holding ends once nobody has lacked room for this many times `keep_s`
 DECISION_GAP_S = 0.0005  # for each conversation, so that deciding takes a small part of a core
+MAX_DECISION_GAP_S = 2.0  # however many there are, so that a turn that is due leaves within its bound
 RETRY_S = 600.0  # after holding has not helped
 
 
@@ -99,11 +100,11 @@ class Rank:
         self._conversations.forget_idle(now - MAX_KEEP_S)
 
     def tick(self, now: float) -> bool:
-        """Decide, if there is cause to. False if no turn can have been released."""
+        """Decide, if there is cause to. False if neither the line nor `is_holding` has changed."""
         if not self.is_holding:
             if not (self._is_suspect and self._should_hold(now)):
                 return False
-            self.is_holding, self._waited_at = True, now
+            self.is_holding, self._waited_at, self._decide_at = True, now, now
         if self._gauge.is_beyond_help:
             self._retry_at = now + RETRY_S
             self.stop_holding(now)
@@ -145,7 +146,8 @@ class Rank:
             self._admit(claims[claim], now)
         if decision.is_overfull:
             self._overfull_at = now
-        self.unplaced_tokens, self._decide_at = decision.free_tokens, now + len(claims) * DECISION_GAP_S
+        self.unplaced_tokens = decision.free_tokens
+        self._decide_at = now + min(len(claims) * DECISION_GAP_S, MAX_DECISION_GAP_S)
 
     def _admit(self, conversation: Conversation, now: float) -> None:
         conversation.placed_at = now
