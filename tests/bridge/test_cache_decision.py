@@ -225,6 +225,24 @@ def test_a_waiting_turn_moves_to_a_rank_with_room():
     assert driver.admission.held_requests == 1
 
 
+def test_room_on_another_rank_goes_to_the_higher_priority():
+    driver = Driver(ranks=2).crowd()
+    assert all(driver.is_held(seed, priority=-2) for seed in range(10, 13))
+    assert driver.is_held(13, priority=-1)
+    assert driver.tick() == [("10", 1), ("11", 1), ("13", 1)]
+
+
+def test_a_turn_moves_with_its_own_prompt_when_a_longer_one_has_left():
+    driver = Driver(ranks=2).crowd()
+    admission, ids = driver.admission, prompt(10, 8192)
+    longer = prompt(11, 8192, after=ids)
+    assert driver.is_held(10)
+    assert admission.arrive(Submit(id="fork", sampling=Sampling(1)), longer, b"", driver.now)
+    admission.leave("fork", driver.now)
+    assert driver.tick() == [("10", 1)]
+    assert admission.turns["10"].conversation.hashes == hash_prefixes(ids, None)
+
+
 def test_holding_stops_when_the_overload_does():
     driver = Driver().crowd()
     assert driver.is_held(10)

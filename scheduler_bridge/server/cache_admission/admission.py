@@ -23,6 +23,7 @@ class Released(NamedTuple):
 class _Held(NamedTuple):
     request: Submit
     ids: Ids
+    hashes: list[int]
 
     @property
     def tokens(self) -> int:
@@ -58,7 +59,8 @@ class CacheAdmission:
             return False
         if request.sampling.prompt_logprobs_from is not None:  # scoring a prompt computes it again anyway
             return False
-        limits, held = self._limits, _Held(request, ids)
+        hashes = self._hashes(request, ids, peer)
+        limits, held = self._limits, _Held(request, ids, hashes)
         line_is_full = (
             len(self._held) >= limits.max_queued_requests
             or self.held_tokens + held.tokens > limits.max_queued_tokens
@@ -66,7 +68,6 @@ class CacheAdmission:
         # A resumed reply has begun, and its reader would see it stall.
         may_wait = not (request.resumed or line_is_full)
         due_at = now + (MAX_WAIT_S if request.streamed else MAX_UNSTREAMED_WAIT_S) - EARLY_S
-        hashes = self._hashes(request, ids, peer)
         turn = rank.arrive(request.owner, request.priority, hashes, ids, due_at if may_wait else None, now)
         self.turns[request.id] = turn
         if turn.is_held:
@@ -135,17 +136,18 @@ class CacheAdmission:
     def _move_to_free_ranks(self, now: float) -> None:
         """A conversation that waits has lost its prefix, or soon will, so any rank with room will do."""
         free = {rank: rank.free_tokens(now) for rank in self._ranks if not rank.line}
-        for request_id, (request, ids) in self._held.items() if free else ():
-            turn, roomiest = self.turns[request_id], max(free, key=free.__getitem__)
+        line = sorted(self._held.values(), key=lambda held: -held.request.priority) if free else ()
+        for request, ids, hashes in line:
+            turn, roomiest = self.turns[request.id], max(free, key=free.__getitem__)
             if not turn.is_held or turn.conversation.open_turns > 1:
                 continue
             if free[roomiest] < len(ids):
                 return
             free[roomiest] -= len(ids)
             turn.rank.leave(turn, now)
-            moved = roomiest.arrive(request.owner, request.priority, turn.conversation.hashes, ids, None, now)
+            moved = roomiest.arrive(request.owner, request.priority, hashes, ids, None, now)
             moved.held_s = now - turn.arrived_at
-            self.turns[request_id] = moved
+            self.turns[request.id] = moved
 
     def _hashes(self, request: Submit, ids: Ids, peer: bytes) -> list[int]:
         if request.prefix_hashes and len(request.prefix_hashes.hashes) == hash_count(len(ids)):
