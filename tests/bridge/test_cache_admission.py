@@ -65,6 +65,17 @@ def test_those_who_wait_are_shown_and_logged_and_all_are_served():
         wait_until(lambda: gateway.metric("forebay_scheduler_cache_waiting_requests") == 0)
 
 
+def test_a_waiting_turn_is_kept_alive_and_frees_its_spot_when_its_client_leaves():
+    body = {"input_ids": prompt(9, TOKENS).tolist(), "stream": True, "priority": -1}
+    with serve("--model", smol().folder, *SMALL_CACHE, "--stream-keep-alive-s", 0.2) as gateway:
+        with crowd(gateway) as (http, _):
+            wait_until(lambda: "cache" in states(http), 60)
+            with http.stream("POST", "/generate", json=body) as waiting:
+                assert next(waiting.iter_lines()) == ""  # this route's keep-alive
+            assert gateway.record(waiting.headers["x-request-id"])["finish"] == "disconnect"
+        wait_until(lambda: gateway.metric("forebay_scheduler_cache_waiting_requests") == 0)
+
+
 def test_the_flag_turns_it_off():
     with serve("--model", smol().folder, *SMALL_CACHE, "--cache-admission", "false") as gateway:
         with crowd(gateway) as (_, cached):

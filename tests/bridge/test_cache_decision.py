@@ -243,6 +243,13 @@ def test_a_turn_moves_with_its_own_prompt_when_a_longer_one_has_left():
     assert admission.turns["10"].conversation.hashes == hash_prefixes(ids, None)
 
 
+def test_a_shutdown_releases_the_whole_line():
+    driver = Driver().crowd()
+    assert all(driver.is_held(seed, priority=-1) for seed in (10, 11))
+    assert driver.admission.release_all(driver.now) == [("10", 0), ("11", 0)]
+    assert (driver.admission.is_holding, driver.admission.held_tokens) == (False, 0)
+
+
 def test_holding_stops_when_the_overload_does():
     driver = Driver().crowd()
     assert driver.is_held(10)
