@@ -143,8 +143,8 @@ def _add_options(parser: Any) -> None:
     add = parser.add_argument
     add("--context-tokens", type=int, default=60_000, help="A task ends when its history is this long")
     add("--reply-tokens", type=int, default=200, help="The length of each reply")
-    add("--tool-pause-s", type=float, default=1, help="The mean time that a tool runs")
-    add("--person-pause-s", type=float, default=0, help="The mean time that a person takes, one turn in ten")
+    add("--tool-pause-s", type=float, default=1.0, help="The mean time that a tool runs")
+    add("--person-pause-s", type=float, default=0.0, help="A person's mean pause, at one turn in ten")
 
 
 def _check_options(environment: Any, **_: Any) -> None:

@@ -46,6 +46,7 @@ class Ramp(LoadTestShape):
 
     def reset_time(self) -> None:
         super().reset_time()  # type: ignore[no-untyped-call]
+        RESULTS.steps = []  # the first tick comes before `test_start`, and must not go on from the last ramp
         self._agents: int | None = None
         self._is_settling = True
 
@@ -80,9 +81,9 @@ class Ramp(LoadTestShape):
 
 
 def _add_options(parser: Any) -> None:
-    add = parser.add_argument
-    add("--first-token-s", type=float, default=5, help="The time to the first token that must be kept")
-    add("--step-s", type=float, default=60, help="How long each number of agents is measured")
+    add = parser.add_argument  # locust's page converts what is typed to the type of the default
+    add("--first-token-s", type=float, default=5.0, help="The time to the first token that must be kept")
+    add("--step-s", type=float, default=60.0, help="How long each number of agents is measured")
     add("--first-agents", type=int, default=3, help="Where the ramp begins")
     add("--max-agents", type=int, default=1024, help="Where it ends at the latest")
     add("--chart", default="", help="A file for the chart, .svg or .png", include_in_web_ui=False)

@@ -18,13 +18,14 @@ from loadtest.locustfiles.tally import RESULTS, Step, Tally
 
 BAR_CHARS = 30
 KEPT_UP, TOO_SLOW = "#1f6f8b", "#c8803c"
-# A tab of locust's page can hold only a table. This puts the chart above ours, anew whenever a row is added.
+# A tab of locust's page can hold only a table. This puts the chart above ours, anew whenever the rows change.
 SHOW_CHART = b"""<script>
 const chart = Object.assign(new Image(), { alt: "", style: "display: block; margin: auto; max-width: 100%" });
 setInterval(() => {
   const table = location.search.includes("tab=forebay") && document.querySelector("table");
-  if (!table) return chart.remove();
-  const address = `forebay.svg?after=${[...table.rows].map((row) => row.cells[0].textContent)}`;
+  const isRamp = table && Number(table.rows[1]?.cells[0].textContent);
+  if (!isRamp) return chart.remove();
+  const address = `forebay.svg?for=${encodeURIComponent(table.tBodies[0].textContent)}`;
   if (chart.getAttribute("src") !== address) chart.src = address;
   if (!chart.isConnected) table.before(chart);
 }, 500);
@@ -95,7 +96,11 @@ def _by_agents() -> list[Step]:
 
 def _add_options(parser: Any) -> None:
     parser.add_argument(
-        "--percentile", type=float, default=95, help="Of the time to the first token, in the report"
+        "--percentile",
+        type=float,
+        default=95.0,
+        help="Of the time to the first token, in the report",
+        include_in_web_ui=False,  # the titles of the page's table are set once
     )
 
 

@@ -122,7 +122,7 @@ class StreamingUser(HttpUser):
                     reply.error = type(error).__name__
                 finally:
                     response.close()  # a user that is stopped must free its place at the server
-                response.request_meta["response_time"] = (time.monotonic() - started) * 1000
+                response.request_meta["response_time"] = round((time.monotonic() - started) * 1000, 2)
             if reply.error:
                 response.failure(reply.error)
                 RESULTS.tally.failures += 1
@@ -137,12 +137,15 @@ class StreamingUser(HttpUser):
         tally.output_tokens += tokens["output"]
         # Straight into rows of their own, so that locust's aggregate still counts only requests.
         stats = self.environment.stats
+
+        def log(row: str, time_s: float) -> None:
+            stats.get(f"{api}: {row}", "ms").log(round(time_s * 1000, 2), 0)  # the page shows every digit
+
         if times:
-            stats.get(f"{api}: first token", "ms").log((times[0] - started) * 1000, 0)
+            log("first token", times[0] - started)
         if len(times) > 1 and tokens["output"] > 1:
-            gap_s = (times[-1] - times[0]) / (tokens["output"] - 1)
-            stats.get(f"{api}: between tokens", "ms").log(gap_s * 1000, 0)
-            stats.get(f"{api}: longest pause", "ms").log(max(b - a for a, b in pairwise(times)) * 1000, 0)
+            log("between tokens", (times[-1] - times[0]) / (tokens["output"] - 1))
+            log("longest pause", max(b - a for a, b in pairwise(times)))
 
 
 def _add_options(parser: Any) -> None:

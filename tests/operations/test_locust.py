@@ -5,7 +5,7 @@ import re
 import socket
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import httpx
 import pytest
@@ -13,6 +13,7 @@ import pytest
 from loadtest import servers
 from loadtest.servers import ROOT, wait_until
 from loadtest.v4_folder import v4_folder
+from tests.usage.browser import CHROMIUM, DRIVER, LAPTOP, chromium
 
 APIS = ("chat/completions", "messages", "responses")
 
@@ -85,6 +86,36 @@ def test_a_ramp_finds_how_many_agents_keep_up_and_shows_it_on_the_page(server, t
     verdict = "At most 2 agents have 100% of first tokens within 1.5 s."
     assert run.returncode == 0, run.output
     assert all(verdict in shown for shown in (run.output, picture.text, chart.read_text()))
+
+
+@pytest.mark.skipif(not (CHROMIUM and DRIVER), reason="needs chromium and chromedriver")
+def test_the_page_starts_ramps_with_fractions_and_shows_each_ones_chart_above_its_table(server):
+    page = f"http://127.0.0.1:{(port := free_port())}"
+    flags = f"-H {server.url} --context-tokens 24000 --reply-tokens 4 --first-agents 1 --max-agents 1"
+    chart_above_table = """
+        const chart = document.querySelector("img + table")?.previousSibling;
+        return chart?.complete && chart.naturalWidth && chart.src;"""
+
+    def is_up():
+        with suppress(httpx.TransportError):
+            return httpx.get(page).is_success
+
+    def chart():
+        return browser.execute_script(chart_above_table)
+
+    with locust("ramp", f"{flags} --web-host 127.0.0.1 --web-port {port} --step-s 3"), chromium() as browser:
+        wait_until(is_up, 120)
+        form = {"step_s": 2.5, "first_token_s": 9.5, "tool_pause_s": 0.1, "person_pause_s": 0.1}
+        httpx.post(f"{page}/swarm", data={"host": server.url, **form}).raise_for_status()
+        browser.look_as(LAPTOP)
+        browser.get(f"{page}/?tab=forebay")
+        first = wait_until(chart, 60)
+        wait_until(lambda: browser.find_elements("xpath", "//button[text()='New']"))[0].click()
+        browser.execute_script("arguments[0].click()", browser.one("button[type=submit]"))
+        wait_until(lambda: chart() and chart() != first, 60)  # a browser keeps an image by its address
+        assert not [each for each in browser.get_log("browser") if "forebay.svg" in each["message"]]
+        rows = httpx.get(f"{page}/stats/requests").json()["stats"]
+    assert all(len(str(row["response_time_percentile_0.95"])) < 9 for row in rows)
 
 
 def test_a_run_in_which_nothing_is_answered_fails():
