@@ -8,8 +8,8 @@ import pytest
 
 from loadtest.cache.replay import LIMITS, Replay
 from loadtest.cache.workloads import GOOD, Scale, agents
-from scheduler_bridge.prefix_hashes import hash_prefixes
-from scheduler_bridge.protocol import EngineStats, Limits, Output, Sampling, Submit
+from scheduler_bridge.prefix_hashes import hash_count, hash_prefixes
+from scheduler_bridge.protocol import EngineStats, Limits, Output, PrefixHashes, Sampling, Submit
 from scheduler_bridge.server.cache_admission.admission import CacheAdmission
 from scheduler_bridge.server.cache_admission.conversations import Conversations
 from scheduler_bridge.server.cache_admission.deciding import Cache, Claim, Footprint, decide
@@ -74,6 +74,18 @@ def test_a_turn_that_is_due_goes_whatever_its_priority():
         [4],
         [3],
     ]
+
+
+def test_prompts_whose_hashes_collide_are_two_conversations():
+    known, one, two = Conversations(), prompt(1, 4096), prompt(2, 4096)
+    hashes = hash_prefixes(one, None)
+    first = known.open_turn("ann", hashes, one)
+    known.close_turn(first, NOW)
+    second = known.open_turn("ann", hash_prefixes(two, None)[:32] + hashes[32:], two)
+    known.close_turn(second, NOW)
+    assert second is not first
+    known.forget_idle(math.inf)
+    assert not list(known)
 
 
 def test_conversations_are_told_apart_and_what_they_share_counts_once():
@@ -241,6 +253,14 @@ def test_a_turn_moves_with_its_own_prompt_when_a_longer_one_has_left():
     admission.leave("fork", driver.now)
     assert driver.tick() == [("10", 1)]
     assert admission.turns["10"].conversation.hashes == hash_prefixes(ids, None)
+
+
+def test_wrong_hashes_from_a_gateway_do_no_harm():
+    driver, ids = Driver().crowd(), prompt(10, 8192)
+    wrong = PrefixHashes([7] * hash_count(len(ids)))
+    request = Submit(id="wrong", sampling=Sampling(1), prefix_hashes=wrong)
+    assert driver.admission.arrive(request, ids, b"", driver.now)
+    assert driver.admission.turns["wrong"].conversation.hashes == hash_prefixes(ids, None)
 
 
 def test_a_shutdown_releases_the_whole_line():

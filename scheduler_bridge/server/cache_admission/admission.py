@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from scheduler_bridge.prefix_hashes import POSITIONS, PrefixHasher, hash_count
+from scheduler_bridge.prefix_hashes import POSITIONS, PrefixHasher
 from scheduler_bridge.protocol import EngineStats, Ids, Limits, Output, Submit
 from scheduler_bridge.server.cache_admission.rank import MAX_UNSTREAMED_WAIT_S, MAX_WAIT_S, Rank, Turn
 from scheduler_bridge.server.queue import constraint_tokens
@@ -150,8 +150,7 @@ class CacheAdmission:
             self.turns[request.id] = moved
 
     def _hashes(self, request: Submit, ids: Ids, peer: bytes) -> list[int]:
-        if request.prefix_hashes and len(request.prefix_hashes.hashes) == hash_count(len(ids)):
-            return request.prefix_hashes.hashes
+        """Not the request's own: `Conversations` would raise on hashes that do not belong to their ids."""
         if request.buffer_number is None:
             return PrefixHasher(request.cache_salt).hashes(ids)
         key = peer, request.buffer_number, request.cache_salt

@@ -48,7 +48,8 @@ class Conversations:
         """The conversation that this prompt continues or starts. It is now that conversation's last."""
         known = self._known_blocks(hashes)
         conversation = self._continued(owner, hashes[known - 1], POSITIONS[known - 1], ids) if known else None
-        if conversation is None:
+        # One equal hash implies that those before it are equal too, unless it is a collision.
+        if conversation is None or conversation.hashes[:known] != hashes[:known]:
             conversation, known = Conversation(owner), 0
         elif known < len(conversation.hashes):
             conversation.computed_tokens = min(conversation.computed_tokens, POSITIONS[known - 1])
