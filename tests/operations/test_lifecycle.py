@@ -113,9 +113,11 @@ class TestWorkers:
         return stack
 
     def test_metrics_sum_all_workers(self, server):
-        for worker in workers_of(server):
+        for worker, total in zip(workers_of(server), (3, 6), strict=True):
             with self.alone(server, worker):
                 post(server, chat(max_tokens=3))
+                # A worker counts in batches, so it must not be paused before it has counted.
+                wait_until(lambda total=total: server.metric("forebay_completion_tokens_total") == total)
         for worker in workers_of(server):
             with self.alone(server, worker):
                 wait_until(lambda: server.metric("forebay_completion_tokens_total") == 6)
