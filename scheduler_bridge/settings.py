@@ -43,6 +43,10 @@ class SchedulerSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields
     cache_admission: Annotated[
         bool, Meta(description="When conversations outgrow the cache, have them take turns in it.")
     ] = True
+    host_cache_ratio: Annotated[
+        Annotated[float, Meta(ge=1, le=1000)] | None,
+        Meta(description="The engine's cache in host memory, as a multiple of the GPU's. Default: its word."),
+    ] = None
 
     chunked_prefill_size: Annotated[
         Annotated[int, Meta(ge=1)] | None,

@@ -44,12 +44,13 @@ class Dispatcher:
         engine: Engine,
         channel: Channel,
         limits: Limits,
+        host_cache_ratio: float,
         send: Callable[[bytes, ToGateway], None],
         announce: Callable[[Load], None],
         grammars: Grammars | None = None,
     ) -> None:
         self.queue = FairQueue(limits.max_running_requests)
-        self._admission = CacheAdmission(engine.info.ranks, limits, engine.info.host_cache_ratio)
+        self._admission = CacheAdmission(engine.info.ranks, limits, host_cache_ratio)
         self.ranks = Ranks(engine.info.ranks, self._admission)
         self.draining = False
         self._engine, self._channel, self._limits = engine, channel, limits

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 import httpx
+import pytest
 
 from loadtest.servers import scheduler, serve, wait_until
 from tests.bridge.rig import prompt, smol
@@ -76,8 +77,9 @@ def test_a_waiting_turn_is_kept_alive_and_frees_its_spot_when_its_client_leaves(
         wait_until(lambda: gateway.metric("forebay_scheduler_cache_waiting_requests") == 0)
 
 
-def test_the_flag_turns_it_off():
-    with serve("--model", smol().folder, *SMALL_CACHE, "--cache-admission", "false") as gateway:
+@pytest.mark.parametrize("flag", ["--cache-admission=false", "--host-cache-ratio=4"])
+def test_nobody_waits_when_it_is_off_or_a_host_tier_is_said_to_hold_them_all(flag):
+    with serve("--model", smol().folder, *SMALL_CACHE, flag) as gateway:
         with crowd(gateway) as (_, cached):
             wait_until(lambda: len(turns(cached)) >= 4 * AGENTS, 60)
         assert "cache_wait_ms" not in gateway.log()
